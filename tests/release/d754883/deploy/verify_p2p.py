@@ -1,0 +1,5 @@
+"""Verify, and change nothing."""
+
+from remediate import p2p
+
+p2p.verified(name="Verify with torch")
