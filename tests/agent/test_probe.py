@@ -51,6 +51,12 @@ def test_short_configuration_space_is_unknown_rather_than_no_acs(make_node):
     assert "root" in snapshot.unknown["acs"]
 
 
+@pytest.mark.parametrize("folder", ["/usr/lib/x86_64-linux-gnu", "/usr/lib64", "/usr/local/nvidia/lib64"])
+def test_the_drivers_libraries_are_found(make_node, folder):
+    node = make_node(driver=None, files={f"{folder}/libnvidia-ml.so.580.178.04": ""})
+    assert snapshot_of(node).driver.libraries == ("580.178.04",)
+
+
 HOSTDEV = """<domain><devices><hostdev type="pci"><source>
 <address domain="0x0000" bus="0x11" slot="0x00" function="0x0"/></source>
 <address type="pci" domain="0x0000" bus="0x21" slot="0x00" function="0x0"/></hostdev></devices></domain>"""

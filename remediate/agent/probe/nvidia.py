@@ -9,7 +9,13 @@ from ..system import System
 from .activity import describe_process
 
 VERSION = re.compile(r"\b\d{3}\.\d+(?:\.\d+)?\b")
-LIBRARY_FOLDERS = ("/usr/lib/*-linux-gnu", "/usr/lib/*-linux-gnu/nvidia/current", "/usr/lib64", "/usr/lib")
+LIBRARY_FOLDERS = (
+    "/usr/lib/*-linux-gnu",
+    "/usr/lib/*-linux-gnu/nvidia/current",
+    "/usr/lib64",
+    "/usr/lib",
+    "/usr/local/nvidia/lib64",  # where container platforms mount the host's driver
+)
 
 
 def read(system: System, snapshot: dict[str, Any], nvml_seconds: float) -> dict[str, Any]:
