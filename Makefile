@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 PYTEST = .venv/bin/python -m pytest
 
-.PHONY: install demo lint test test-vm test-vm-slow test-cuda test-system benchmarks
+.PHONY: install demo lint test test-vm test-vm-slow test-cuda test-system test-gpu benchmarks
 
 install: .venv/installed
 
@@ -44,6 +44,10 @@ test-cuda: install .venv-cuda/installed
 
 test-system: install .venv-py38/bin/python
 	$(PYTEST) -m system
+
+# Installs nothing: PYTHON is the training environment's, with pytest, pydantic and nvidia-ml-py.
+test-gpu:
+	$(PYTHON) -m pytest -m gpu --confcutdir tests/gpu --durations 0 -rs tests/gpu
 
 benchmarks: install .venv-cuda/installed
 	set -e; for benchmark in benchmarks/[a-z]*.py; do .venv/bin/python $$benchmark; done

@@ -38,7 +38,7 @@ def _running_vms(system: System, programs: Iterable[tuple[str, str]]) -> list[st
 
 
 def in_use(system: System) -> bool:
-    return bool(_running_vms(system, _processes(system))) or _has_login(system) or _has_job(system)
+    return bool(_running_vms(system, _processes(system))) or _has_login(system) or has_job(system)
 
 
 def _processes(system: System) -> Iterator[tuple[str, str]]:
@@ -47,7 +47,7 @@ def _processes(system: System) -> Iterator[tuple[str, str]]:
             yield pid, system.value(f"/proc/{pid}/comm") or ""
 
 
-def _has_job(system: System) -> bool:
+def has_job(system: System) -> bool:
     """Without NVML, which may be what the trial broke: every CUDA process holds this device open."""
     return any(
         system.readlink(f"/proc/{pid}/fd/{descriptor}") == "/dev/nvidia-uvm"

@@ -204,3 +204,8 @@ runs = [gevent.spawn(verified, checks=["copy", "all_reduce"]) for _ in range(6)]
 print(*{run.get().result for run in runs}, "torch" in sys.modules)
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True, timeout=300) == "pass False\n"
+
+
+def test_two_ranks_can_share_one_gpu():
+    verification = verified(gpus=[{"address": "0000:01:00.0"}] * 2, checks=["copy", "all_reduce"])
+    assert (verification.result, len(verification.pairs)) == ("pass", 2)

@@ -80,12 +80,15 @@ class Conductor:
                 self._channel.send("warning", text=f"torch does not see GPU {number} ({gpu['address']}).")
         if len(self._gpus) < 2:
             raise Obstacle("too-few-gpus", f"torch sees {len(self._gpus)} of the GPUs, and a pair takes two")
+        free_bytes: dict[int, int] = {}  # by ordinal, which two ranks share where there is one GPU
         for number, each in self._gpus.items():
             if each.display:
                 self._channel.send("warning", text=f"GPU {number} drives a display, which a hang can freeze.")
-            reply = self._start_up(survey.open_gpus, {self._members[0]: [each.ordinal]}, "cuda-init")[0]
-            if reply["free_bytes"][0] < survey.NEEDED_BYTES:
-                free, needed = reply["free_bytes"][0] >> 20, survey.NEEDED_BYTES >> 20
+            if each.ordinal not in free_bytes:
+                reply = self._start_up(survey.open_gpus, {self._members[0]: [each.ordinal]}, "cuda-init")[0]
+                free_bytes[each.ordinal] = reply["free_bytes"][0]
+            if free_bytes[each.ordinal] < survey.NEEDED_BYTES:
+                free, needed = free_bytes[each.ordinal] >> 20, survey.NEEDED_BYTES >> 20
                 raise Obstacle(
                     "gpu-memory", f"GPU {number} has {free} MiB free; the checks need {needed} MiB"
                 )

@@ -1,0 +1,65 @@
+"""The probe, NVML and the verifier, on the real driver, CUDA and NCCL."""
+
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from remediate import measure
+from remediate.agent.probe import activity
+from remediate.agent.system import System
+from remediate.agent.verifier.plan import CHECKS
+from remediate.settings import Settings
+from tests.gpu.conftest import probe
+
+pytestmark = pytest.mark.gpu
+JOB = "import sys, torch; torch.zeros(1, device='cuda'); print(flush=True); sys.stdin.read()"
+
+
+@pytest.mark.skipif(not shutil.which("nvidia-smi"), reason="there is no nvidia-smi to compare with")
+def test_the_probe_agrees_with_nvidia_smi(snapshot):
+    query = ["nvidia-smi", "--query-gpu=pci.bus_id,uuid,name,memory.total,driver_version"]
+    listing = subprocess.check_output([*query, "--format=csv,noheader,nounits"], text=True)
+    driver = snapshot.driver.loaded
+    probed = [
+        f"0000{gpu.address.upper()}, {gpu.uuid}, {gpu.name}, {gpu.memory_bytes >> 20}, {driver}"
+        for gpu in snapshot.nvml.gpus
+    ]
+    assert probed == listing.splitlines()
+
+
+def test_the_probe_finds_the_libraries_of_the_loaded_driver(snapshot):
+    assert snapshot.driver.loaded in snapshot.driver.libraries
+
+
+def test_a_job_is_seen_through_nvml_and_through_proc(idle):
+    with subprocess.Popen([sys.executable, "-c", JOB], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as job:
+        job.stdout.readline()
+        busy, seen_in_proc = measure.busy(probe(), Settings()), activity.has_job(System())
+    assert f"pid {job.pid}," in busy.evidence
+    assert seen_in_proc
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_every_check_passes(verify, ranks):
+    result = verify(ranks)
+    assert (result.result, result.checks_run, result.warnings) == ("pass", set(CHECKS), ())
+    assert all(pair.gb_per_s and pair.transport for pair in result.pairs)
+
+
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGSTOP, "hang"), (signal.SIGKILL, "crash")])
+def test_a_rank_that_stops_or_dies_is_named(verify, number, status):
+    result = verify(checks=["all_reduce"], env={"GPU_TEST_SIGNAL": int(number)})
+    assert (result.result, result.wedged) == ("fail", False)
+    assert [(pair.check, pair.status) for pair in result.pairs] == [("all_reduce", status)] * 2
+
+
+@pytest.mark.parametrize(
+    ("env", "cause"),
+    [({"NCCL_SOCKET_IFNAME": "absent0"}, "socket-interface"), ({"CUDA_VISIBLE_DEVICES": ""}, "cuda-init")],
+)
+def test_an_obstacle_is_no_failure(verify, env, cause):
+    result = verify(checks=["broadcast"], env=env)
+    assert (result.result, result.cause) == ("unverified", cause)
