@@ -29,6 +29,7 @@ lint: install
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
+	.venv/bin/lint-imports --no-cache
 
 test: install
 	$(PYTEST) --numprocesses auto --dist worksteal

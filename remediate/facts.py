@@ -6,12 +6,12 @@ from typing import Any
 from pyinfra.api import FactBase, Host, ShortFactBase, State
 from pyinfra.api.exceptions import FactProcessError
 
-from remediate import node
 from remediate.diagnosis import diagnose
-from remediate.links import HostLink
-from remediate.report.text import printable
-from remediate.settings import Settings
-from remediate.snapshot import Snapshot
+from remediate.engine import agent_client
+from remediate.model.settings import Settings
+from remediate.model.snapshot import Snapshot
+from remediate.pyinfra_glue.transport import HostLink
+from remediate.util.text import printable
 
 __all__ = ["Findings", "IommuMode", "Node"]
 
@@ -22,20 +22,20 @@ class Node(FactBase[dict[str, Any]]):
     """All that the probe reads, as a snapshot's fields. It uses sudo where it must, and changes nothing."""
 
     default = dict
-    _answer: Snapshot | node.NodeError
+    _answer: Snapshot | agent_client.NodeError
 
     def check_preconditions(self, state: State, host: Host) -> None:
         # A fact's command can have no standard input, and that is how the agent travels.
         try:
-            self._answer = node.Node(HostLink(host)).probe(Settings().nvml_timeout)
-        except node.NodeError as error:
+            self._answer = agent_client.Node(HostLink(host)).probe(Settings().nvml_timeout)
+        except agent_client.NodeError as error:
             self._answer = error  # raised here, it would end the run for every host
 
     def command(self) -> str:
         return f"echo {PROBED}"
 
     def process(self, output: Iterable[str]) -> dict[str, Any]:
-        if isinstance(self._answer, node.NodeError):
+        if isinstance(self._answer, agent_client.NodeError):
             raise FactProcessError(printable(str(self._answer)))
         return self._answer.model_dump(mode="json")
 

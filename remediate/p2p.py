@@ -4,7 +4,7 @@ from remediate.fixes.acs import AcsDirect
 from remediate.fixes.driver_p2p import DriverP2POff
 from remediate.fixes.iommu import IommuPassthrough
 from remediate.fixes.nccl import BestNcclProfile
-from remediate.operations import (
+from remediate.pyinfra_glue.operations import (
     acs,
     audited,
     baseline_recorded,

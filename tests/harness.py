@@ -6,16 +6,17 @@ import subprocess
 import sys
 from pathlib import Path
 
-from remediate import cmdline, controller, converge, rollback
 from remediate.agent.journal import FOLDER
+from remediate.engine import converge, rollback, run_identity
+from remediate.engine.agent_client import Node
+from remediate.engine.config import parse_settings
+from remediate.engine.node_report import node_report
+from remediate.engine.rollout import Rollout
+from remediate.engine.session import Visit
 from remediate.fixes import declared
-from remediate.node import Node
+from remediate.model import cmdline
 from remediate.p2p import AcsDirect, BestNcclProfile, DriverP2POff, IommuPassthrough
-from remediate.plan import Goal
-from remediate.report.build import node_report
-from remediate.rollout import Rollout
-from remediate.settings import parse_settings
-from remediate.visit import Visit
+from remediate.planning.plan import Goal
 
 ROOT = Path(__file__).parent.parent
 LADDER = (IommuPassthrough(), AcsDirect("switch"), AcsDirect("root"), BestNcclProfile(), DriverP2POff())
@@ -27,7 +28,7 @@ def visit_to(node, rollout=None, **settings):
     parsed = parse_settings({f"p2p_{name}": value for name, value in {**QUICK, **settings}.items()})
     rollout = rollout or Rollout(max_down=1, failure_budget=1)
     return Visit(
-        node.folder.name, Node(node), parsed, controller.new_run_id(), rollout, print, simulated=True
+        node.folder.name, Node(node), parsed, run_identity.new_run_id(), rollout, print, simulated=True
     )
 
 

@@ -10,7 +10,7 @@ import stat
 import time
 from typing import Iterator, NamedTuple
 
-from . import errand
+from . import forked
 from .errors import AgentError
 from .process import FIRST_ORDINARY_UID, Account
 from .system import System
@@ -92,7 +92,7 @@ def survey(system: System, mounts: Mounts) -> tuple[list[LockFile], dict[Account
             if seconds <= 0:
                 raise AgentError("other homes took too long")
             work = functools.partial(search.locks, local_only=False)
-            rows = errand.run(work, seconds, None if account.uid == system.uid else account)
+            rows = forked.run(work, seconds, None if account.uid == system.uid else account)
             locks += (LockFile(*row) for row in rows)
         except AgentError as error:
             unread[account] = str(error)
@@ -222,7 +222,7 @@ def _environments(system: System) -> dict[int, list[tuple[str, str]]]:
 
     # Reading an environment blocks while its process is wedged inside a driver.
     with contextlib.suppress(AgentError):
-        for uid, name, value in errand.run(read, HOME_SECONDS) if pythons else ():
+        for uid, name, value in forked.run(read, HOME_SECONDS) if pythons else ():
             found[uid].append((name, value))
     return found
 

@@ -13,7 +13,7 @@ import os
 import re
 from typing import Any
 
-from . import errand
+from . import forked
 from .errors import AgentError
 from .extension_caches import LockFile, Mounts, exported, inside, processes, survey
 from .process import Account
@@ -160,7 +160,7 @@ def _unlink_as_owner(system: System, lock: LockFile) -> None:
     if lock.uid == system.uid:
         work()
     else:
-        errand.run(work, REMOVAL_SECONDS, _owner(system, lock))
+        forked.run(work, REMOVAL_SECONDS, _owner(system, lock))
 
 
 def _unlink(system: System, lock: LockFile) -> None:

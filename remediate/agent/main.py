@@ -54,9 +54,9 @@ def _handle(system: System, action: str, arguments: dict[str, Any]) -> Any:
 
         return find_interpreter(system, **arguments)
     if action == "survey_packages":
-        from .packages import survey
+        from .packages.dry_run import rehearse
 
-        return survey(system, **arguments)
+        return rehearse(system, **arguments)
     if action == "remove_locks":
         from .extension_locks import remove
 
@@ -65,6 +65,6 @@ def _handle(system: System, action: str, arguments: dict[str, Any]) -> Any:
         return system.run(**arguments)._asdict()
     if action == "render":
         return system.run_as_if(**arguments)._asdict()
-    from .changing import change_node
+    from .mutations import change_node
 
     return change_node(system, action, **arguments)

@@ -4,10 +4,10 @@ import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from remediate import cmdline
 from remediate.boot import grub_menu
-from remediate.cmdline import BootArguments, Words
-from remediate.snapshot import JournalEntry
+from remediate.model import cmdline
+from remediate.model.cmdline import BootArguments, Words
+from remediate.model.snapshot import JournalEntry
 
 Span = tuple[int, int]
 # The stretches of a file that hold arguments. New ones go into the last.

@@ -3,11 +3,11 @@
 from abc import ABC, abstractmethod
 from typing import ClassVar, Literal
 
-from remediate.cmdline import BootArguments, Words
-from remediate.findings import Refused
-from remediate.model import Record
-from remediate.snapshot import JournalEntry, Snapshot
-from remediate.steps import Step, Write
+from remediate.model.cmdline import BootArguments, Words
+from remediate.model.findings import Refused
+from remediate.model.record import Record
+from remediate.model.snapshot import JournalEntry, Snapshot
+from remediate.model.steps import Step, Write
 
 # one-shot: a trial boots once. expiring: it boots until a deadline. none: there is no trial at all.
 Fallback = Literal["one-shot", "expiring", "none"]

@@ -7,8 +7,8 @@ from remediate.boot.kernelstub import Kernelstub
 from remediate.boot.proxmox import ProxmoxGrub, ProxmoxToolGrub, ProxmoxToolSystemdBoot
 from remediate.boot.systemd_boot import SystemdBoot
 from remediate.boot.unsupported import refuse_unsupported, unknown_chain
-from remediate.findings import Refused
-from remediate.snapshot import Snapshot
+from remediate.model.findings import Refused
+from remediate.model.snapshot import Snapshot
 
 # The first to recognise the node wins, so the specific ones come first.
 CHAINS: tuple[type[BootChain], ...] = (

@@ -6,15 +6,16 @@ Each change is a drop-in of its own, so the administrator's files are never edit
 import re
 import shlex
 
-from remediate import cmdline, templates
 from remediate.boot import grub_menu
 from remediate.boot.base import BootChain, Entry, Fallback, Rendering, Trial, TrialPlan
 from remediate.boot.grub_trial import GrubTrials
-from remediate.boot.state import GrubSettings
-from remediate.cmdline import BootArguments, Words
-from remediate.findings import Refused
-from remediate.snapshot import Snapshot
-from remediate.steps import Generate, Step, Write
+from remediate.model import cmdline
+from remediate.model.boot_state import GrubSettings
+from remediate.model.cmdline import BootArguments, Words
+from remediate.model.findings import Refused
+from remediate.model.snapshot import Snapshot
+from remediate.model.steps import Generate, Step, Write
+from remediate.util import templates
 
 SETTINGS, DROP_INS, MENU = "/etc/default/grub", "/etc/default/grub.d/", "/boot/grub/grub.cfg"
 STRAY_CHARACTERS = {

@@ -8,17 +8,17 @@ import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 
-from remediate import cmdline
 from remediate.boot import argument_text, grub_menu, grub_settings
 from remediate.boot.argument_text import GRUB, LINES, Edit
 from remediate.boot.base import Entry, Fallback, Trial, TrialPlan
 from remediate.boot.grub_settings import SETTINGS
 from remediate.boot.grub_trial import GrubTrials
 from remediate.boot.loader_entries import CMDLINE, VENDOR_CMDLINE, EntryChain, LoaderEntry, version_key
-from remediate.cmdline import BootArguments, Words
-from remediate.findings import Refused
-from remediate.snapshot import Snapshot
-from remediate.steps import Write
+from remediate.model import cmdline
+from remediate.model.cmdline import BootArguments, Words
+from remediate.model.findings import Refused
+from remediate.model.snapshot import Snapshot
+from remediate.model.steps import Write
 
 FOLDER, ENTRIES = "/boot/grub2", "/boot/loader/entries/"
 BLSCFG = re.compile(r"(?m)^[ \t]*blscfg[ \t]*$")

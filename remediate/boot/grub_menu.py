@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from remediate.cmdline import Words
+from remediate.model.cmdline import Words
 
 LINUX = re.compile(r"^\s*linux(?:efi|16)?\s")
 _WORD = re.compile(r"""(?:[^\s"'\\;]|\\.|"(?:[^"\\]|\\.)*"|'[^']*')+""", re.DOTALL)

@@ -2,10 +2,10 @@
 
 import re
 
-from remediate import cmdline
 from remediate.boot import argument_text, grub_menu
 from remediate.boot.argument_text import GRUB, Edit, Span, Syntax
-from remediate.findings import Refused
+from remediate.model import cmdline
+from remediate.model.findings import Refused
 
 SETTINGS = "/etc/default/grub"
 _ASSIGNMENT = re.compile(

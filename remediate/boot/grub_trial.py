@@ -8,14 +8,14 @@ import re
 from collections.abc import Sequence
 from datetime import datetime, timezone
 
-from remediate import templates
 from remediate.boot import grub_menu
 from remediate.boot.base import Fallback, Trial, TrialPlan
-from remediate.boot.state import GrubStorage
-from remediate.cmdline import Words
-from remediate.findings import Refused
-from remediate.snapshot import Snapshot
-from remediate.steps import Write
+from remediate.model.boot_state import GrubStorage
+from remediate.model.cmdline import Words
+from remediate.model.findings import Refused
+from remediate.model.snapshot import Snapshot
+from remediate.model.steps import Write
+from remediate.util import templates
 
 FLAG, FLAG_FILE, ESP = "remediate_trial", "remediate.env", "/boot/efi"
 WRITABLE_FILESYSTEMS = ("ext2", "fat", "xfs")  # GRUB calls ext3 and ext4 ext2

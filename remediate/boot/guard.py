@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from remediate import templates
 from remediate.agent import bundle
-from remediate.cmdline import TRIAL_KEY, Words
-from remediate.findings import Refused
-from remediate.snapshot import Snapshot
-from remediate.steps import Write
+from remediate.model.cmdline import TRIAL_KEY, Words
+from remediate.model.findings import Refused
+from remediate.model.snapshot import Snapshot
+from remediate.model.steps import Write
+from remediate.util import templates
 
 UNIT = "remediate-guard.service"
 # On the root filesystem, which emergency mode has when /var is missing.

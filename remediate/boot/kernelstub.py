@@ -7,13 +7,13 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from remediate import cmdline
 from remediate.boot import argument_text
 from remediate.boot.argument_text import KERNEL, LINES, Edit
 from remediate.boot.loader_entries import LoaderEntry, version_key
 from remediate.boot.systemd_boot import SystemdBoot
-from remediate.cmdline import Words
-from remediate.findings import Refused
+from remediate.model import cmdline
+from remediate.model.cmdline import Words
+from remediate.model.findings import Refused
 
 CONFIGURATION = "/etc/kernelstub/configuration"
 ENTRY_ENDINGS = ("-current.conf", "-oldkern.conf")  # for the newest kernel, and the one before it

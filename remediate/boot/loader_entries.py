@@ -6,14 +6,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from remediate import cmdline
 from remediate.boot import argument_text
 from remediate.boot.argument_text import KERNEL, LINES, Edit, Syntax
 from remediate.boot.base import BootChain
-from remediate.cmdline import BootArguments, Words
-from remediate.findings import Refused
-from remediate.snapshot import JournalEntry
-from remediate.steps import Write
+from remediate.model import cmdline
+from remediate.model.cmdline import BootArguments, Words
+from remediate.model.findings import Refused
+from remediate.model.snapshot import JournalEntry
+from remediate.model.steps import Write
 
 CMDLINE, VENDOR_CMDLINE = "/etc/kernel/cmdline", "/usr/lib/kernel/cmdline"
 # A value that is in quotes from end to end is read without them.

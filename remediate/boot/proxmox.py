@@ -4,17 +4,17 @@ Those partitions are not mounted, so their entries are inferred from the setting
 picks a kernel, not arguments, and only a boot that succeeds clears it: there is no trial.
 """
 
-from remediate import cmdline
 from remediate.boot import argument_text, grub_menu, guard
 from remediate.boot.argument_text import KERNEL, Edit
 from remediate.boot.base import BootChain, Entry, Fallback
 from remediate.boot.debian_grub import DebianGrub
 from remediate.boot.loader_entries import CMDLINE, edit_to_undo, version_key
 from remediate.boot.systemd_boot import started_by_systemd_boot
-from remediate.cmdline import BootArguments, Words
-from remediate.findings import Refused
-from remediate.snapshot import JournalEntry, Snapshot
-from remediate.steps import Refresh, Step, Write
+from remediate.model import cmdline
+from remediate.model.cmdline import BootArguments, Words
+from remediate.model.findings import Refused
+from remediate.model.snapshot import JournalEntry, Snapshot
+from remediate.model.steps import Refresh, Step, Write
 
 PARTITIONS = "/etc/kernel/proxmox-boot-uuids"
 PIN, NEXT_BOOT_PIN = "/etc/kernel/proxmox-boot-pin", "/etc/kernel/next-boot-pin"

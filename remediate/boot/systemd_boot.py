@@ -8,17 +8,18 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from functools import cached_property
 
-from remediate import cmdline, templates
 from remediate.agent.probe.boot import LOADER_ROOTS, loader_variable
 from remediate.boot import argument_text
 from remediate.boot.argument_text import KERNEL, LINES, Edit
 from remediate.boot.base import Entry, Fallback, Trial, TrialPlan
 from remediate.boot.loader_entries import CMDLINE, OPTIONS, EntryChain, LoaderEntry, version_key
 from remediate.boot.unsupported import unified_image
-from remediate.cmdline import Words
-from remediate.findings import Refused
-from remediate.snapshot import Snapshot
-from remediate.steps import Run, Write
+from remediate.model import cmdline
+from remediate.model.cmdline import Words
+from remediate.model.findings import Refused
+from remediate.model.snapshot import Snapshot
+from remediate.model.steps import Run, Write
+from remediate.util import templates
 
 # With no sort-key, and a name that counts as the oldest version, the trial comes last in the menu.
 TRIAL_PREFIX = "a-remediate-trial-"

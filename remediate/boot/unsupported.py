@@ -1,7 +1,7 @@
 """The systems whose kernel arguments we leave alone, each with the step to take by hand."""
 
-from remediate.findings import Refused
-from remediate.snapshot import Snapshot
+from remediate.model.findings import Refused
+from remediate.model.snapshot import Snapshot
 
 AFTERWARDS = "reboot, and run deploy/verify_p2p.py."
 # By a mark that the probe found, a tool, or the distribution's id: what it is, and how to add arguments.

@@ -5,7 +5,8 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from remediate.settings import PREFIX, TEXT_SETTINGS, Settings, SettingsError, parse_settings
+from remediate.engine.config import SettingsError, parse_settings
+from remediate.model.settings import PREFIX, TEXT_SETTINGS, Settings
 
 
 def settings_from(items: Sequence[str], **options: Any) -> Settings:

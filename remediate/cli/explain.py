@@ -1,9 +1,145 @@
-"""`remediate explain`."""
+"""`remediate explain`: open what was named, and print the answer."""
 
+import contextlib
+import json
+import re
+import shutil
+import sys
+import textwrap
 from argparse import Namespace
+from collections.abc import Iterator
+from pathlib import Path
 
-from remediate.explain import command
+from remediate.offline import files
+from remediate.offline.explain import catalogue, narrowing
+from remediate.offline.explain.explanation import Explanation, Quote, explain
+from remediate.offline.explain.narrowing import NodeState
+from remediate.offline.explain.reading import Log
+from remediate.offline.explain.scanning import Scan, scan
+from remediate.report.model import NodeReport, Report
+from remediate.util.text import printable
+
+LARGEST_STATE_FILE = 4 << 20
+WIDEST = 110
 
 
 def run(arguments: Namespace) -> int:
-    return command.run(arguments.file, arguments.snapshot, arguments.report, arguments.node, arguments.json)
+    """0 whenever there is an answer, whichever it is."""
+    file, snapshot, report, node = arguments.file or "-", arguments.snapshot, arguments.report, arguments.node
+    if snapshot and report:
+        raise ValueError("give --snapshot or --report, not both")
+    described = snapshot or report
+    if described == file == "-":
+        raise ValueError("standard input cannot hold both the log and the node's state")
+    if not described and _describes_a_node(file):
+        answer = explain(Scan(), catalogue.load(), _state(file, node))
+    elif node and not described:
+        raise ValueError("--node chooses among the nodes of a report; add --report FILE")
+    else:
+        answer = _explain_log(file, _state(described, node) if described else None)
+    if arguments.json:
+        print(json.dumps(answer.model_dump(mode="json"), indent=2))
+    else:
+        encoding = sys.stdout.encoding or "utf-8"
+        print("\n".join(_for_people(answer)).encode(encoding, "replace").decode(encoding))
+    return 0
+
+
+def _explain_log(file: str, state: NodeState | None) -> Explanation:
+    known, name = catalogue.load(), files.name_of(file)
+    if file == "-" and (sys.stdin is None or sys.stdin.isatty()):
+        if state:
+            return explain(Scan(), known, state)
+        if sys.stdin is None:
+            raise ValueError("name a log, or send one to standard input")
+        print("Paste the log, then press Ctrl-D on a line of its own.", file=sys.stderr)
+    try:
+        with contextlib.nullcontext(sys.stdin.buffer) if file == "-" else open(file, "rb") as stream:
+            log = Log(stream, name)
+            found = scan(log.blocks(), known.signatures)
+    except OSError as error:
+        raise ValueError(f"cannot read {name}: {error.strerror or error}") from None
+    if found.blank and not (state and file == "-"):
+        raise ValueError(f"{name} is empty; a job's errors go to standard error, so save them with 2>&1")
+    warnings = (f"Only part of {name} could be read: {log.damage}.",) if log.damage else ()
+    return explain(found, known, state).model_copy(update={"warnings": warnings})
+
+
+def _describes_a_node(file: str) -> bool:
+    """A snapshot or a report in the log's place. Logs in JSON begin the same way, but do not load."""
+    path = Path(file)
+    if file == "-" or not path.is_file() or path.stat().st_size > LARGEST_STATE_FILE:
+        return False
+    with path.open("rb") as stream:
+        if b"{" not in stream.read(8):
+            return False
+    for load in files.load_snapshot, files.load_report:
+        with contextlib.suppress(ValueError):
+            return bool(load(file).model_fields_set & {"format", "schema_version"})
+    return False
+
+
+def _state(path: str, name: str | None) -> NodeState:
+    """Either option takes either kind of file."""
+    text, title = files.read_text(path), files.name_of(path)
+    if not _is_report(text):
+        if name:
+            raise ValueError(f"--node chooses among the nodes of a report, and {title} is not one")
+        return narrowing.from_snapshot(files.parse_snapshot(text, title))
+    if path == "-":
+        raise ValueError("name the report's file; it cannot come from standard input")
+    return narrowing.from_report(_chosen(files.load_report(path), title, name))
+
+
+def _is_report(text: str) -> bool:
+    try:
+        data = json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return isinstance(data, dict) and "nodes" in data
+
+
+def _chosen(report: Report, title: str, name: str | None) -> NodeReport:
+    exact = [node for node in report.nodes if name in (None, node.name)]
+    nodes = exact or [node for node in report.nodes if node.name.rpartition("/")[2] == name]
+    if len(nodes) == 1:
+        return nodes[0]
+    if not report.nodes:
+        raise ValueError(f"{title} has no nodes")
+    names = ", ".join(node.name for node in report.nodes[:20]) + ", ..." * (len(report.nodes) > 20)
+    problem = f"has {len(nodes)} nodes" if nodes else f"has no node {name}"
+    raise ValueError(printable(f"{title} {problem}; choose one with --node: {names}"))
+
+
+def _for_people(answer: Explanation) -> Iterator[str]:
+    width = min(max(shutil.get_terminal_size((WIDEST, 24)).columns, 40), WIDEST)
+
+    def paragraph(text: str, indent: str = "   ") -> str:
+        wrapper = textwrap.TextWrapper(width, indent, indent, break_on_hyphens=False, break_long_words=False)
+        # A command stays on one line, to be copied.
+        glued = re.sub("`[^`]*`", lambda command: command[0].replace(" ", "\0"), printable(text))
+        return wrapper.fill(glued).replace("\0", " ")
+
+    def quoted(line: Quote) -> str:
+        return f"     line {line.number}: {printable(line.text)}"
+
+    yield from (paragraph(text, "") for text in (answer.summary, *answer.warnings))
+    shown = None
+    for rank, finding in enumerate(answer.findings, 1):
+        standing = "cured" if finding.cured else finding.confidence
+        yield f"\n{rank}. {finding.cause} ({standing}): {finding.title}"
+        if shown == (finding.reason, finding.lines):
+            yield "   On the same evidence."
+        else:
+            yield paragraph(finding.reason)
+            yield from map(quoted, finding.lines)
+        shown = (finding.reason, finding.lines)
+        yield paragraph(f"Next: {finding.next_step}")
+    if answer.ruled_out:
+        yield "\nRuled out:"
+        yield from (paragraph(f"{cause}: {reason}") for cause, reason in answer.ruled_out.items())
+    if answer.harmless:
+        yield "\nAlarming, but not the cause:"
+    for entry in answer.harmless:
+        yield paragraph(entry.reason)
+        yield from map(quoted, entry.lines)

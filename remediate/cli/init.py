@@ -5,8 +5,8 @@ from pathlib import Path
 from shlex import quote
 
 from remediate.cli import output
-from remediate.report.text import printable
-from remediate.templates import shipped
+from remediate.util.templates import shipped
+from remediate.util.text import printable
 
 FOLDERS = ("deploy", "inventories")
 NEXT = """

@@ -4,7 +4,7 @@ import json
 
 from remediate.agent.main import reply_to
 from remediate.agent.system import System
-from remediate.node import Node
+from remediate.engine.agent_client import Node
 
 
 class InProcess:

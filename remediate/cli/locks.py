@@ -2,9 +2,10 @@
 
 from argparse import Namespace
 
-from remediate import extension_locks
 from remediate.cli import local, output
 from remediate.cli.data import settings_from
+from remediate.diagnosis.extension_locks import describe
+from remediate.engine.extension_locks import remove_stale
 
 
 def run(arguments: Namespace) -> int:
@@ -13,9 +14,9 @@ def run(arguments: Namespace) -> int:
     if "extension_locks" in snapshot.unknown:
         raise ValueError(f"the caches could not be searched: {snapshot.unknown['extension_locks']}")
     if arguments.remove or settings.remove_stale_locks:
-        findings = extension_locks.remove_stale(node, snapshot)
+        findings = remove_stale(node, snapshot)
     else:
-        findings = extension_locks.describe(snapshot.extension_locks)
+        findings = describe(snapshot.extension_locks)
     if arguments.json:
         output.print_json({"findings": output.dumped(findings)})
     elif findings:

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from remediate.report.text import printable
+from remediate.util.text import printable
 
 if TYPE_CHECKING:
     from pydantic import BaseModel

@@ -4,19 +4,20 @@ from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from remediate import lspci, offline, plan
 from remediate.cli import output
 from remediate.cli.data import settings_from
 from remediate.diagnosis import diagnose
-from remediate.findings import SEVERITIES, Finding, Refused
 from remediate.fixes import declared
 from remediate.fixes.acs import AcsDirect
 from remediate.fixes.base import Case, Change, Fix
 from remediate.fixes.driver_p2p import DriverP2POff
 from remediate.fixes.iommu import IommuPassthrough
 from remediate.fixes.nccl import BestNcclProfile
-from remediate.settings import Settings
-from remediate.snapshot import Snapshot
+from remediate.model.findings import SEVERITIES, Finding, Refused
+from remediate.model.settings import Settings
+from remediate.model.snapshot import Snapshot
+from remediate.offline import files, lspci
+from remediate.planning import plan
 
 # As in deploy/fix_p2p.py.
 LADDER = (IommuPassthrough(), AcsDirect("switch"), AcsDirect("root"), BestNcclProfile(), DriverP2POff())
@@ -25,9 +26,9 @@ SEE_MORE = "On the node, `sudo remediate snapshot` shows the rest, and `remediat
 
 def run(arguments: Namespace) -> int:
     settings = settings_from(arguments.data)
-    text, name = offline.read_text(arguments.file), offline.name_of(arguments.file)
-    from_lspci = not offline.is_json(text)
-    snapshot = lspci.parse(text, name) if from_lspci else offline.parse_snapshot(text, name)
+    text, name = files.read_text(arguments.file), files.name_of(arguments.file)
+    from_lspci = not files.is_json(text)
+    snapshot = lspci.parse(text, name) if from_lspci else files.parse_snapshot(text, name)
     findings, changes = Outlook(snapshot, settings, from_lspci).work_out()
     selected = snapshot.gpus(settings.gpu_ids)
     gpus, devices = [gpu.address for gpu in selected], snapshot.branches_of(selected or snapshot.devices)

@@ -11,8 +11,8 @@ from typing import Any
 
 from remediate.agent.system import System
 from remediate.agent.verifier import find_interpreter, installations
-from remediate.settings import Settings
-from remediate.snapshot import Snapshot
+from remediate.model.settings import Settings
+from remediate.model.snapshot import Snapshot
 
 # These reach the checks even where those run as another user. Nothing else of root's does.
 JOB_VARIABLES = ("CUDA_", "NCCL_", "LD_LIBRARY_PATH", "LD_PRELOAD", "PYTHONPATH")

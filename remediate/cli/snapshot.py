@@ -7,13 +7,13 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
-from remediate import offline
 from remediate.agent.process import FIRST_ORDINARY_UID
 from remediate.agent.system import System
 from remediate.cli import local, output
 from remediate.cli.data import settings_from
-from remediate.redact import redacted
-from remediate.report.text import printable
+from remediate.offline import files
+from remediate.offline.redact import redacted
+from remediate.util.text import printable
 
 DEFAULT_FILE = "remediate-snapshot.json"
 
@@ -60,6 +60,6 @@ def _check_replaceable(path: Path) -> None:
     """`remediate snapshot train.log` is a slip, not a wish to lose the log."""
     if path.is_file() and path.stat().st_size:
         try:
-            offline.load_snapshot(path)
+            files.load_snapshot(path)
         except ValueError:
             raise ValueError(f"{path} exists and is not a snapshot; name another file") from None

@@ -3,14 +3,14 @@
 import math
 from argparse import Namespace
 
-from remediate import measure
 from remediate.cli import local, output, shell
 from remediate.cli.data import settings_from
 from remediate.diagnosis import diagnose
-from remediate.node import Node
-from remediate.settings import Settings
-from remediate.snapshot import Snapshot
-from remediate.verification import Verification
+from remediate.engine.agent_client import Node
+from remediate.model.settings import Settings
+from remediate.model.snapshot import Snapshot
+from remediate.model.verification import Verification
+from remediate.planning import verify_policy
 
 
 def run(arguments: Namespace) -> int:
@@ -39,10 +39,10 @@ def run(arguments: Namespace) -> int:
 
 
 def _measure(node: Node, snapshot: Snapshot, settings: Settings) -> Verification:
-    obstacle = measure.obstacle(snapshot, settings)
+    obstacle = verify_policy.obstacle(snapshot, settings)
     if obstacle:
-        return measure.not_run(snapshot, settings, obstacle)
-    request = {**measure.request(snapshot, settings), **shell.request_for(settings)}
+        return verify_policy.not_run(snapshot, settings, obstacle)
+    request = {**verify_policy.request(snapshot, settings), **shell.request_for(settings)}
     request["gpus_present"] = max(request.get("gpus_present", 0), len(snapshot.gpus()))
     for gpu in request.get("gpus", ()):
         if gpu["display"]:

@@ -2,20 +2,23 @@
 
 from collections.abc import Iterator
 
-from remediate import acs, cmdline
 from remediate.diagnosis.evidence import Evidence
-from remediate.findings import Finding
-from remediate.pci import addresses
+from remediate.diagnosis.readbacks import unmet
+from remediate.model import acs_topology, cmdline
+from remediate.model.findings import Finding
+from remediate.model.pci import addresses
 
 
 def redirect(evidence: Evidence) -> Iterator[Finding]:
     tree = evidence.snapshot.tree
     if evidence.snapshot.guest_without_iommu or evidence.passed:
         return
-    on_switches = acs.redirecting(acs.ports_between(tree, evidence.gpus, "switch"))
+    on_switches = acs_topology.redirecting(acs_topology.ports_between(tree, evidence.gpus, "switch"))
     # Root ports redirect on every node that has an IOMMU, so they are suspects only after a failure.
     ports = on_switches or (
-        acs.redirecting(acs.ports_between(tree, evidence.gpus, "root")) if evidence.failed else []
+        acs_topology.redirecting(acs_topology.ports_between(tree, evidence.gpus, "root"))
+        if evidence.failed
+        else []
     )
     if ports and not evidence.tried_in_vain("acs-switch" if on_switches else "acs-root"):
         setting = "switches" if on_switches else "direct"
@@ -43,7 +46,7 @@ def newcomers(evidence: Evidence) -> Iterator[Finding]:
     """What has come to lie below a port since we cleared it."""
     for change in evidence.snapshot.journal.in_state("kept"):
         for readback in change.readbacks:
-            problem = readback.unmet(evidence.snapshot) if readback.kind == "redirect-cleared" else None
+            problem = unmet(readback, evidence.snapshot) if readback.kind == "redirect-cleared" else None
             if problem:
                 yield Finding(
                     cause="acs-changed",

@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, model_validator
 
 from remediate.diagnosis.knowledge import Entry, Sources, Text, load
-from remediate.snapshot import Snapshot
+from remediate.model.snapshot import Snapshot
 
 Setting = Literal["iommu", "above_4g", "resizable_bar"]
 USUAL_NAMES = {"iommu": "the IOMMU", "above_4g": "Above 4G Decoding", "resizable_bar": "Resizable BAR"}

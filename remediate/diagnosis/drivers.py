@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 
 from remediate.diagnosis.evidence import Evidence
 from remediate.diagnosis.known_bad import known_bad, release
-from remediate.findings import Finding
-from remediate.snapshot import Snapshot
+from remediate.model.findings import Finding
+from remediate.model.snapshot import Snapshot
 
 FIRST_WITH_HMM = (535,)
 

@@ -3,11 +3,11 @@
 import re
 from dataclasses import dataclass
 
-from remediate.findings import Severity
-from remediate.pci import PciDevice
-from remediate.settings import Settings
-from remediate.snapshot import Snapshot
-from remediate.verification import Verification
+from remediate.model.findings import Severity
+from remediate.model.pci import PciDevice
+from remediate.model.settings import Settings
+from remediate.model.snapshot import Snapshot
+from remediate.model.verification import Verification
 
 
 @dataclass(frozen=True)

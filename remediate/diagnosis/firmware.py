@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 from remediate.diagnosis import boards, drivers
 from remediate.diagnosis.evidence import Evidence
-from remediate.findings import Finding
-from remediate.pci import PciDevice, addresses
-from remediate.settings import Settings
-from remediate.snapshot import Snapshot
+from remediate.model.findings import Finding
+from remediate.model.pci import PciDevice, addresses
+from remediate.model.settings import Settings
+from remediate.model.snapshot import Snapshot
 
 # Anything smaller is an I/O port range, which often goes without an address and is not needed.
 SMALLEST_MEMORY_BAR = 1 << 20

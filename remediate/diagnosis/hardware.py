@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 
 from remediate.diagnosis import firmware
 from remediate.diagnosis.evidence import Evidence
-from remediate.findings import Finding
-from remediate.pci import PciDevice
-from remediate.verification import BROKEN
+from remediate.model.findings import Finding
+from remediate.model.pci import PciDevice
+from remediate.model.verification import BROKEN
 
 INSPECT = "Check the GPUs' power cables, risers and seating, and swap cards between slots"
 POWER_CYCLE = "Switch the node off and on. If it recurs, check that card's power cables, riser and seating."

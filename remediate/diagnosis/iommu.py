@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from remediate import cmdline, iommu_arguments
 from remediate.diagnosis import boards
 from remediate.diagnosis.evidence import Evidence
-from remediate.findings import Finding
-from remediate.snapshot import Snapshot
+from remediate.model import cmdline, iommu_arguments
+from remediate.model.findings import Finding
+from remediate.model.snapshot import Snapshot
 
 FAULT = re.compile(r"IO_PAGE_FAULT|DMAR: .*Request device|arm-smmu.*(event|fault)", re.IGNORECASE)
 REPAIR = "Run deploy/fix_p2p.py, which tries iommu=pt and keeps virtualization working."

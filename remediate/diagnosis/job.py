@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from remediate.diagnosis.evidence import Evidence
 from remediate.diagnosis.known_bad import known_bad
-from remediate.findings import Finding, Severity
+from remediate.model.findings import Finding, Severity
 
 # Above Docker's default of 64 MiB, and Linux's of 8 MiB.
 ENOUGH_SHM, ENOUGH_MEMLOCK = 256 << 20, 128 << 20

@@ -7,7 +7,7 @@ from typing import Annotated, Any, TypeVar, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from remediate import user_files
+from remediate.util import user_files
 
 # Text pasted from a manual brings no-break spaces along.
 Text = Annotated[

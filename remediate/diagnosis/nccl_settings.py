@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from remediate.diagnosis.evidence import Evidence
-from remediate.findings import Finding, Severity
+from remediate.model.findings import Finding, Severity
 from remediate.nccl import conf
 from remediate.nccl.managed import CONF, Managed
 

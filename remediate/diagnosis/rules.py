@@ -8,18 +8,18 @@ from remediate.diagnosis import (
     extension_locks,
     fabric,
     firmware,
+    general,
     hardware,
     iommu,
     job,
-    links,
     nccl_settings,
-    state,
+    pcie_links,
 )
 from remediate.diagnosis.evidence import Evidence
-from remediate.findings import SEVERITIES, Finding
-from remediate.settings import Settings
-from remediate.snapshot import Snapshot
-from remediate.verification import Verification
+from remediate.model.findings import SEVERITIES, Finding
+from remediate.model.settings import Settings
+from remediate.model.snapshot import Snapshot
+from remediate.model.verification import Verification
 
 Rule = Callable[[Evidence], Iterable[Finding]]
 
@@ -41,17 +41,17 @@ RULES: tuple[Rule, ...] = (
     job.memlock,
     drivers.wedged,
     hardware.errors,
-    links.degraded,
+    pcie_links.degraded,
     nccl_settings.overridden,
     nccl_settings.misread,
     nccl_settings.p2p_off,
     acs.override,
     acs.newcomers,
     extension_locks.left_behind,
-    state.journal,
-    state.next_boot_differs,
-    state.vm_host,
-    state.unread,
+    general.journal,
+    general.next_boot_differs,
+    general.vm_host,
+    general.unread,
 )
 # As faults, these explain NCCL's failing, and no kernel argument or profile mends them.
 BEYOND_THE_LADDER = ("fabric-manager", "socket-interface", "nccl-conf", "nccl-too-old")
@@ -66,7 +66,7 @@ def diagnose(
     if not _settling(evidence, findings):
         findings += iommu.guest(evidence)
         findings += hardware.failing(evidence, findings)
-    findings += state.unexplained(evidence, findings)
+    findings += general.unexplained(evidence, findings)
     findings += job.not_the_node(evidence, findings)
     return sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity))
 

@@ -2,15 +2,15 @@
 
 from dataclasses import dataclass
 
-from remediate import acs, cmdline
 from remediate.boot.chains import configured_words
-from remediate.cmdline import BootArguments, Words
-from remediate.findings import Finding, Refused
 from remediate.fixes.base import Case, Change, Fix
 from remediate.fixes.iommu import refuse_in_guest
-from remediate.pci import ACS_ISOLATION, ACS_REDIRECT, PciDevice, addresses
-from remediate.readback import RedirectCleared
-from remediate.snapshot import Snapshot
+from remediate.model import acs_topology, cmdline
+from remediate.model.cmdline import BootArguments, Words
+from remediate.model.findings import Finding, Refused
+from remediate.model.pci import ACS_ISOLATION, ACS_REDIRECT, PciDevice, addresses
+from remediate.model.readback import RedirectCleared
+from remediate.model.snapshot import Snapshot
 
 SETTING = {"switch": "switches", "root": "direct"}
 
@@ -19,7 +19,7 @@ SETTING = {"switch": "switches", "root": "direct"}
 class AcsDirect(Fix):
     """`scope` is "switch" for the GPUs' switch ports, or "root" for their root ports too."""
 
-    scope: acs.Scope
+    scope: acs_topology.Scope
     declared: bool = False
 
     def propose(self, case: Case) -> Change | None:
@@ -34,7 +34,11 @@ class AcsDirect(Fix):
         tree = snapshot.tree
         _refuse_if_passed_through(snapshot, ports)
         overruled = [
-            p for p in ports if acs.is_listed(tree, p, acs.listed_ports(configured, acs.EXACT_OPTION))
+            p
+            for p in ports
+            if acs_topology.is_listed(
+                tree, p, acs_topology.listed_ports(configured, acs_topology.EXACT_OPTION)
+            )
         ]
         if overruled:
             raise Refused(
@@ -42,7 +46,7 @@ class AcsDirect(Fix):
                 f"pci=config_acs= sets ACS on {addresses(overruled)}, and overrides disable_acs_redir",
                 "Give those ports the flags xx000x0 in that list, or take them out of it.",
             )
-        loss = f"These can then reach each other's memory: {addresses(acs.exposed(tree, ports))}."
+        loss = f"These can then reach each other's memory: {addresses(acs_topology.exposed(tree, ports))}."
         if not self.declared and settings.virtualization is not False:
             raise Refused(
                 "acs",
@@ -71,7 +75,7 @@ class AcsDirect(Fix):
         tree, ids = case.snapshot.tree, case.settings.gpu_ids
         # A declaration is about every selected GPU, so one that a VM has must end in a refusal.
         gpus = case.snapshot.gpus(ids) if self.declared else case.snapshot.host_gpus(ids)
-        between = acs.ports_between(tree, gpus, self.scope)
+        between = acs_topology.ports_between(tree, gpus, self.scope)
         unread = [port for port in between if not port.acs_known]
         if unread:
             raise Refused(
@@ -80,10 +84,10 @@ class AcsDirect(Fix):
                 "Run this as root.",
                 "warning",
             )
-        ports = acs.redirecting(between)
+        ports = acs_topology.redirecting(between)
         if self.declared:
             return [p for p in between if p in ports or _will_redirect_again(case.snapshot, p, configured)]
-        on_switches = acs.redirecting(acs.ports_between(tree, gpus, "switch"))
+        on_switches = acs_topology.redirecting(acs_topology.ports_between(tree, gpus, "switch"))
         return [] if self.scope == "root" and ports == on_switches else ports
 
 
@@ -91,13 +95,15 @@ def _will_redirect_again(snapshot: Snapshot, port: PciDevice, configured: Words)
     """A port that was cleared at run time, as with setpci, redirects again from the next boot."""
     if not (snapshot.iommu.units and port.acs and port.acs.capability & ACS_ISOLATION & ACS_REDIRECT):
         return False
-    listed = acs.listed_ports(configured) + acs.listed_ports(configured, acs.EXACT_OPTION)
-    return not acs.is_listed(snapshot.tree, port, listed)
+    listed = acs_topology.listed_ports(configured) + acs_topology.listed_ports(
+        configured, acs_topology.EXACT_OPTION
+    )
+    return not acs_topology.is_listed(snapshot.tree, port, listed)
 
 
 def _refuse_if_passed_through(snapshot: Snapshot, ports: list[PciDevice]) -> None:
     claimed = snapshot.passed_through()
-    for device in acs.exposed(snapshot.tree, ports):
+    for device in acs_topology.exposed(snapshot.tree, ports):
         if device.address in claimed:
             raise Refused(
                 "acs",
@@ -110,15 +116,22 @@ def _refuse_if_passed_through(snapshot: Snapshot, ports: list[PciDevice]) -> Non
 
 def _edit(configured: Words, paths: list[str]) -> BootArguments:
     """One list with the old ports and the new. Other `pci=` options stay."""
-    replaced = tuple(w for w in cmdline.for_kernel(configured) if cmdline.key(w) == "pci" and acs.OPTION in w)
+    replaced = tuple(
+        w for w in cmdline.for_kernel(configured) if cmdline.key(w) == "pci" and acs_topology.OPTION in w
+    )
     others = [
-        option for word in replaced for option in word[4:].split(",") if not option.startswith(acs.OPTION)
+        option
+        for word in replaced
+        for option in word[4:].split(",")
+        if not option.startswith(acs_topology.OPTION)
     ]
-    merged = ";".join(dict.fromkeys(acs.listed_ports(configured) + paths))
-    word = "pci=" + ",".join([*dict.fromkeys(others), acs.OPTION + merged])
+    merged = ";".join(dict.fromkeys(acs_topology.listed_ports(configured) + paths))
+    word = "pci=" + ",".join([*dict.fromkeys(others), acs_topology.OPTION + merged])
     return BootArguments(add=(word,), remove=tuple(old for old in replaced if old != word))
 
 
 def _merges(snapshot: Snapshot, ports: list[PciDevice]) -> list[str]:
-    grown = acs.predicted_groups(snapshot.tree, ports) - acs.predicted_groups(snapshot.tree, [])
+    grown = acs_topology.predicted_groups(snapshot.tree, ports) - acs_topology.predicted_groups(
+        snapshot.tree, []
+    )
     return sorted(f"One IOMMU group will hold {', '.join(sorted(group))}." for group in grown)

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from remediate import acs, cmdline
 from remediate.boot.chains import configured_words
-from remediate.cmdline import BootArguments
-from remediate.findings import Refused
 from remediate.fixes.base import Case, Change, Fix
-from remediate.readback import GroupsSplit
+from remediate.model import acs_topology, cmdline
+from remediate.model.cmdline import BootArguments
+from remediate.model.findings import Refused
+from remediate.model.readback import GroupsSplit
 
 KEY = "pcie_acs_override"
 RISK = (
@@ -33,7 +33,9 @@ class AcsOverride(Fix):
             )
         others = tuple(other for other in configured if cmdline.key(other) == KEY and other != word)
         # A new value may split the same groups as the old one, but only on a kernel that honoured that.
-        already_split = cmdline.values(snapshot.booted, KEY) and acs.shows_pretended_isolation(snapshot.tree)
+        already_split = cmdline.values(snapshot.booted, KEY) and acs_topology.shows_pretended_isolation(
+            snapshot.tree
+        )
         return Change(
             fix="acs-override",
             summary=f"split IOMMU groups with {word}",

@@ -4,14 +4,14 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from remediate.cmdline import BootArguments
-from remediate.findings import Finding
-from remediate.model import Record
-from remediate.readback import Readback
-from remediate.settings import Settings
-from remediate.snapshot import Snapshot
-from remediate.steps import Step
-from remediate.verification import BROKEN, Verification
+from remediate.model.cmdline import BootArguments
+from remediate.model.findings import Finding
+from remediate.model.readback import Readback
+from remediate.model.record import Record
+from remediate.model.settings import Settings
+from remediate.model.snapshot import Snapshot
+from remediate.model.steps import Step
+from remediate.model.verification import BROKEN, Verification
 
 
 class Option(Record):

@@ -4,11 +4,11 @@ from remediate.fixes.acs import AcsDirect
 from remediate.fixes.acs_override import AcsOverride
 from remediate.fixes.base import Fix
 from remediate.fixes.driver_pin import DriverPinned
+from remediate.fixes.install_torch import VerifierEnvironment
 from remediate.fixes.iommu import IommuPassthrough
 from remediate.fixes.kernel_args import KernelArguments
 from remediate.fixes.nccl import BestNcclProfile, NcclProfile
-from remediate.fixes.verifier import VerifierEnvironment
-from remediate.settings import Settings
+from remediate.model.settings import Settings
 
 Fixes = tuple[Fix, ...]
 

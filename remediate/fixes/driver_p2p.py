@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 
-from remediate import cmdline
 from remediate.boot.chains import configured_words
-from remediate.cmdline import BootArguments
 from remediate.diagnosis import drivers, firmware
-from remediate.findings import Refused
 from remediate.fixes.base import Case, Change, Fix
 from remediate.fixes.iommu import refuse_in_guest
-from remediate.readback import DriverOption
+from remediate.model import cmdline
+from remediate.model.cmdline import BootArguments
+from remediate.model.findings import Refused
+from remediate.model.readback import DriverOption
 
 KEY, P2P_OFF = "nvidia.NVreg_RegistryDwords", "ForceP2P=0"
 

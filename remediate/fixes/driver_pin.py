@@ -8,14 +8,14 @@ from remediate.agent.packages.manager import KEPT, without
 from remediate.agent.packages.naming import Package
 from remediate.boot.chains import next_boot
 from remediate.diagnosis import drivers
-from remediate.findings import Finding, Refused
 from remediate.fixes.base import Case, Change, Fix
-from remediate.packages.locks import Locks
-from remediate.packages.survey import Order, Survey, names, unfinished
-from remediate.readback import DriverVersion
-from remediate.settings import Settings
-from remediate.snapshot import Snapshot
-from remediate.steps import Packages, Step
+from remediate.model.findings import Finding, Refused
+from remediate.model.readback import DriverVersion
+from remediate.model.settings import Settings
+from remediate.model.snapshot import Snapshot
+from remediate.model.steps import Packages, Step
+from remediate.packages.swap_plan import Order, Survey, names, unfinished
+from remediate.packages.versionlock import Locks
 
 FIX = "driver-pin"
 FIRST_WITH_OPEN_MODULES = "10de:1e00"  # Turing

@@ -3,13 +3,13 @@
 import re
 from dataclasses import dataclass
 
-from remediate import cmdline, iommu_arguments
 from remediate.boot.chains import configured_words, next_boot
 from remediate.diagnosis import iommu as diagnosis
-from remediate.findings import Finding, Refused
 from remediate.fixes.base import Case, Change, Fix
-from remediate.readback import InPassthrough
-from remediate.snapshot import Snapshot
+from remediate.model import cmdline, iommu_arguments
+from remediate.model.findings import Finding, Refused
+from remediate.model.readback import InPassthrough
+from remediate.model.snapshot import Snapshot
 
 
 @dataclass(frozen=True)

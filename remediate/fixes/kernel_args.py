@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from remediate import cmdline
 from remediate.boot.chains import configured_words, next_boot
 from remediate.boot.guard import without_guard
-from remediate.cmdline import BootArguments, Words
 from remediate.fixes.base import Case, Change, Fix
+from remediate.model import cmdline
+from remediate.model.cmdline import BootArguments, Words
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from remediate.findings import Finding, Refused, Severity
 from remediate.fixes.base import Case, Change, Fix, Option
+from remediate.model.findings import Finding, Refused, Severity
 from remediate.nccl import conf, profiles
 from remediate.nccl.managed import CONF, ENV_FILE, Managed, without_ours
 

@@ -6,10 +6,10 @@ Separate blocks let either change be undone without the other.
 import re
 from dataclasses import dataclass, field
 
-from remediate import templates
+from remediate.model.nccl_state import NcclState
+from remediate.model.steps import Write
 from remediate.nccl import conf
-from remediate.nccl.state import NcclState
-from remediate.steps import Write
+from remediate.util import templates
 
 CONF, ENV_FILE = "/etc/nccl.conf", "/etc/remediate/nccl.env"
 ENV_TITLE, PROFILE_TITLE = "p2p_nccl_env", "profile "

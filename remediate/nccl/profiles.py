@@ -10,14 +10,13 @@ from itertools import combinations
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from remediate import templates, user_files
+from remediate.model.settings import Settings
+from remediate.model.snapshot import Snapshot
 from remediate.nccl import conf
-from remediate.snapshot import Snapshot
+from remediate.util import templates, user_files
 
 if TYPE_CHECKING:
     import jinja2
-
-    from remediate.settings import Settings
 
 MODES = ("auto", "keep")
 FILE_NAME = re.compile(r"(?P<name>[^._].*?)(\.conf\.j2|\.conf\.jinja2?|\.j2|\.jinja2?|\.conf)", re.IGNORECASE)
@@ -48,7 +47,7 @@ class Profile(NamedTuple):
     auto: bool  # whether `auto` tries it on this node
 
 
-def check_settings(settings: "Settings") -> None:
+def check_settings(settings: Settings) -> None:
     """Raises ValueError for an unknown profile, a broken template, or a variable that NCCL would misread."""
     for name, value in settings.nccl_env.items():
         if problem := conf.misreading(name, value):

@@ -3,14 +3,14 @@
 from collections.abc import Iterable, Mapping
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from remediate.report import account, standing
+from remediate.report import details, status
 from remediate.report.model import NodeReport, Report
-from remediate.report.text import printable
+from remediate.util.text import printable
 
 
 def render(report: Report) -> str:
     """A case for each node's verification, and another where the run had a different goal."""
-    root, nodes = Element("testsuites", name="remediate"), standing.worst_first(report.nodes)
+    root, nodes = Element("testsuites", name="remediate"), status.worst_first(report.nodes)
     goal = "plan" if report.dry else report.mode
     if goal != "verify":
         root.append(_suite(goal, [_judged(goal, node, report) for node in nodes], report))
@@ -26,16 +26,16 @@ def render(report: Report) -> str:
 
 
 def _judged(suite: str, node: NodeReport, report: Report) -> Element:
-    case, finding = _case(suite, node), standing.main_finding(node)
-    entries = account.of_node(node, report)
+    case, finding = _case(suite, node), status.main_finding(node)
+    entries = details.of_node(node, report)
     lines = [f"{entry.label}: {entry.text}" if entry.label else f"  {entry.text}" for entry in entries]
-    story = printable("\n".join([*standing.marks(node), *lines]), keep_newlines=True)
-    if not (standing.takes_jobs(node) if suite == "verification" else node.succeeded):
-        found_wanting = standing.audited(node) != "incomplete" if suite == "audit" else node.result == "fail"
+    story = printable("\n".join([*status.marks(node), *lines]), keep_newlines=True)
+    if not (status.takes_jobs(node) if suite == "verification" else node.succeeded):
+        found_wanting = status.audited(node) != "incomplete" if suite == "audit" else node.result == "fail"
         kind = "failure" if found_wanting and node.outcome != "unreachable" else "error"
         summary = node.verification.summary if node.verification.result == "fail" else ""
         reason = summary or (finding.evidence if finding else node.verification.summary)
-        message = printable(f"{standing.verdict(node, report)}: {reason}")
+        message = printable(f"{status.verdict(node, report)}: {reason}")
         cause = printable(finding.cause) if finding else node.result
         SubElement(case, kind, message=message, type=cause).text = story
     else:
@@ -53,17 +53,17 @@ def _incidental(suite: str, node: NodeReport, report: Report) -> Element:
 
 def _case(suite: str, node: NodeReport) -> Element:
     # Few viewers show properties, and all show the class.
-    kind = ".simulated" if node.simulated else ".stand_in" if standing.stand_in(node) else ""
+    kind = ".simulated" if node.simulated else ".stand_in" if status.stand_in(node) else ""
     seconds = f"{node.verification.seconds:.2f}"
     case = Element("testcase", classname=f"remediate.{suite}{kind}", name=printable(node.name), time=seconds)
     properties = {
         "result": node.result,
         "outcome": node.outcome,
         "simulated": str(node.simulated).lower(),
-        "stand_in": standing.stand_in(node),
+        "stand_in": status.stand_in(node),
         "runner": node.verification.runner,
-        "gpus": standing.coverage(node.verification),
-        "p2p_offered": standing.p2p_offered(node.verification),
+        "gpus": status.coverage(node.verification),
+        "p2p_offered": status.p2p_offered(node.verification),
     }
     _add_properties(case, properties)
     return case

@@ -4,12 +4,12 @@ from typing import Literal
 
 from pydantic import ConfigDict, Field
 
-from remediate.findings import Finding
-from remediate.model import Record
-from remediate.pci import IommuMode, PciDevice
-from remediate.plan import PlannedChange
-from remediate.search import Attempt
-from remediate.verification import Result, Verification
+from remediate.model.findings import Finding
+from remediate.model.pci import IommuMode, PciDevice
+from remediate.model.record import Record
+from remediate.model.verification import Result, Verification
+from remediate.planning.plan import PlannedChange
+from remediate.planning.search import Attempt
 
 Outcome = Literal[
     "unchanged",

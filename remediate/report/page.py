@@ -3,13 +3,13 @@
 import functools
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from remediate import templates
-from remediate.report import account, folding, standing, table, tree
+from remediate.model.verification import Pair, Verification
+from remediate.report import details, grouping, status, table, tree
+from remediate.report.hostlist import in_ranges, natural
 from remediate.report.model import NodeReport, Report
-from remediate.report.names import in_ranges, natural
-from remediate.report.standing import Tone
-from remediate.report.text import printable
-from remediate.verification import Pair, Verification
+from remediate.report.status import Tone
+from remediate.util import templates
+from remediate.util.text import printable
 
 if TYPE_CHECKING:
     import jinja2
@@ -37,22 +37,22 @@ class Roster(NamedTuple):
 
 
 def render(report: Report) -> str:
-    nodes = standing.worst_first(report.nodes)
+    nodes = status.worst_first(report.nodes)
     anchors = {id(node): f"node-{number}" for number, node in enumerate(nodes, 1)}
     rows = [(group, table.cells(group[0], report)) for group in table.groups(report)]
-    troubled = [node for node in nodes if standing.needs_attention(node)]
+    troubled = [node for node in nodes if status.needs_attention(node)]
     unfolded = nodes if len(nodes) <= MOST_UNFOLDED else troubled[:MOST_UNFOLDED]
     return _template().render(
         report=report,
         nodes=nodes,
         anchor=lambda node: anchors[id(node)],
         unfolded={anchors[id(node)] for node in unfolded},
-        large=folding.is_large(report),
+        large=grouping.is_large(report),
         rosters=_rosters(report),
         rows=rows,
         columns=[key for key in (rows[0][1] if rows else ()) if any(cells[key] for _, cells in rows)],
-        standing=standing,
-        account=account,
+        status=status,
+        details=details,
         tree=tree,
         names=lambda group: in_ranges(node.name for node in group),
         matrices=_matrices,
@@ -75,8 +75,8 @@ def _rosters(report: Report) -> list[Roster]:
         titles = ("Fault, drift or no answer", "No fault or drift")
     else:
         titles = ("Cannot take jobs", "Can take jobs")
-    measured, nodes = standing.measures(report), sorted(report.nodes, key=lambda node: natural(node.name))
-    is_good = standing.takes_jobs if measured else lambda node: node.succeeded
+    measured, nodes = status.measures(report), sorted(report.nodes, key=lambda node: natural(node.name))
+    is_good = status.takes_jobs if measured else lambda node: node.succeeded
     rosters = [
         Roster(titles[0], "bad", [node for node in nodes if not is_good(node)]),
         Roster(titles[1], "good" if measured else "plain", [node for node in nodes if is_good(node)]),
@@ -121,7 +121,7 @@ def _facts(node: NodeReport) -> list[tuple[str, str]]:
         "IOMMU": node.iommu,
         "torch": measured.torch_version,
         "NCCL": measured.nccl_version,
-        "Stand-in": standing.stand_in(node),
+        "Stand-in": status.stand_in(node),
         "Checks": ", ".join(f"{check.name} {check.status}" for check in measured.checks),
         "Boot chain": node.boot_chain,
         "Booted with": node.cmdline,

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping
 from datetime import datetime
 from typing import get_args
 
-from remediate.report import standing
+from remediate.model.verification import Result, Status
+from remediate.report import status
 from remediate.report.model import NodeReport, Outcome, Report
-from remediate.report.text import printable
-from remediate.verification import Result, Status
+from remediate.util.text import printable
 
 HELP = {
     "run_succeeded": "1 if the run's exit status was 0.",
@@ -41,7 +41,7 @@ def render(report: Report) -> str:
     for name, labels, value in _of_run(report):
         lines[name].append(f"remediate_{name}{{{_labels({**run, **labels})}}} {_number(value)}")
     for node in report.nodes:
-        marks = {"simulated": _flag(node.simulated), "stand_in": _flag(standing.stand_in(node))}
+        marks = {"simulated": _flag(node.simulated), "stand_in": _flag(status.stand_in(node))}
         common = _labels({"node": node.name, **run, **marks})
         for name, labels, value in _of_node(node):
             own = f",{_labels(labels)}" if labels else ""
@@ -66,7 +66,7 @@ def _of_node(node: NodeReport) -> Iterator[Sample]:
     described = node.model_dump(include={"board", "bios", "cpu_vendor", "kernel", "driver", "iommu"})
     yield "node_info", {name: text or "" for name, text in described.items()} | {"runner": measured.runner}, 1
     yield "node_pass", {}, node.result == "pass"
-    yield "node_ready", {}, standing.takes_jobs(node)
+    yield "node_ready", {}, status.takes_jobs(node)
     yield "node_succeeded", {}, node.succeeded
     for result in get_args(Result):
         yield "node_result", {"result": result}, node.result == result
@@ -74,16 +74,16 @@ def _of_node(node: NodeReport) -> Iterator[Sample]:
         yield "node_outcome", {"outcome": outcome}, node.outcome == outcome
     yield "node_reboots", {}, node.reboots
     for (cause, severity), number in Counter(
-        (f.cause, f.severity) for f in standing.open_findings(node)
+        (f.cause, f.severity) for f in status.open_findings(node)
     ).items():
         yield "node_findings", {"cause": cause, "severity": severity}, number
     # What is unknown has no sample, since a zero would be a claim.
     if node.gpus or measured.gpus_present:
         yield "node_gpus_present", {}, measured.gpus_present or len(node.gpus)
     yield "node_gpus_tested", {}, measured.gpus_tested
-    for status in get_args(Status) if measured.pairs else ():
-        yield "node_pairs", {"status": status}, sum(pair.status == status for pair in measured.pairs)
-    if standing.p2p_offered(measured):
+    for name in get_args(Status) if measured.pairs else ():
+        yield "node_pairs", {"status": name}, sum(pair.status == name for pair in measured.pairs)
+    if status.p2p_offered(measured):
         yield "node_p2p_pairs", {}, sum(pair.p2p is True for pair in measured.pairs)
     speeds = [pair.gb_per_s for pair in measured.pairs if pair.gb_per_s]
     if speeds:

@@ -4,10 +4,10 @@ from collections.abc import Collection
 
 from rich.cells import cell_len
 
-from remediate.report import folding, standing
+from remediate.report import grouping, status
+from remediate.report.hostlist import in_ranges
+from remediate.report.layout import STYLES, Sheet
 from remediate.report.model import NodeReport, Report
-from remediate.report.names import in_ranges
-from remediate.report.sheet import STYLES, Sheet
 
 ESSENTIAL = ("node", "result", "outcome", "plan", "audit")
 # These are added in this order, as far as the terminal is wide enough.
@@ -17,33 +17,33 @@ NAME_ROOM = 44  # a longer name may get a line of its own
 
 def groups(report: Report, shown: Collection[str] = (*ESSENTIAL, *OPTIONAL)) -> list[list[NodeReport]]:
     """The nodes of each row, failures first."""
-    nodes = standing.worst_first(report.nodes)
-    if not folding.is_large(report):
+    nodes = status.worst_first(report.nodes)
+    if not grouping.is_large(report):
         return [[node] for node in nodes]
 
     def likeness(node: NodeReport) -> tuple[object, ...]:
         visible = (text for key, text in cells(node, report).items() if key in shown)
-        return (node.succeeded, *standing.marks(node), *visible)
+        return (node.succeeded, *status.marks(node), *visible)
 
-    return folding.gather(nodes, likeness)
+    return grouping.gather(nodes, likeness)
 
 
 def write(sheet: Sheet, report: Report) -> None:
     # Where all are alike in this, the lines under the table say it for all.
-    mixed = len({bool(standing.marks(node)) for node in report.nodes}) > 1
+    mixed = len({bool(status.marks(node)) for node in report.nodes}) > 1
 
     def row_of(group: list[NodeReport]) -> dict[str, str]:
         name = group[0].name if len(group) == 1 else f"{len(group)} nodes"
-        row = {"node": name + " *" * (mixed and bool(standing.marks(group[0]))), **cells(group[0], report)}
+        row = {"node": name + " *" * (mixed and bool(status.marks(group[0]))), **cells(group[0], report)}
         return {key: sheet.safe(text) for key, text in row.items()}
 
-    everyone = [row_of(list(report.nodes))] if folding.is_large(report) else []  # the widest count
+    everyone = [row_of(list(report.nodes))] if grouping.is_large(report) else []  # the widest count
     widths = _fitted([*map(row_of, groups(report)), *everyone], sheet.width)
     sheet.columns([(header, "bold") for header in widths], list(widths.values()))
     sheet.line((("-" if sheet.console.options.ascii_only else "─") * _span(widths), "dim"))
-    judged = ("result", "outcome") if standing.measures(report) else ("outcome", "audit")
+    judged = ("result", "outcome") if status.measures(report) else ("outcome", "audit")
     for group in groups(report, widths):
-        row, style = row_of(group), STYLES[standing.tone(group[0])]
+        row, style = row_of(group), STYLES[status.tone(group[0])]
         if cell_len(row["node"]) > widths["node"]:
             sheet.paragraph(row["node"])
             row["node"] = ""
@@ -55,16 +55,16 @@ def write(sheet: Sheet, report: Report) -> None:
 
 
 def cells(node: NodeReport, report: Report) -> dict[str, str]:
-    measured, finding = standing.measures(report), standing.main_finding(node)
+    measured, finding = status.measures(report), status.main_finding(node)
     reached = node.outcome != "unreachable"
-    explains = reached and (standing.needs_attention(node) or not measured)
+    explains = reached and (status.needs_attention(node) or not measured)
     return {
         "result": node.result,
         "outcome": node.outcome,
-        "plan": standing.planned(node) if report.dry and reached else "",
-        "audit": standing.audited(node) if report.mode == "audit" and not report.dry and reached else "",
-        "GPUs": standing.coverage(node.verification),
-        "P2P": standing.p2p_offered(node.verification),
+        "plan": status.planned(node) if report.dry and reached else "",
+        "audit": status.audited(node) if report.mode == "audit" and not report.dry and reached else "",
+        "GPUs": status.coverage(node.verification),
+        "P2P": status.p2p_offered(node.verification),
         "IOMMU": node.iommu if reached else "",
         "reboots": str(node.reboots) if measured else "",
         "cause": finding.cause if finding and explains else "",

@@ -4,17 +4,17 @@ from collections.abc import Collection, Iterator, Sequence
 
 from rich.console import Console
 
-from remediate.findings import Finding
-from remediate.pci import PciDevice
-from remediate.plan import PlannedChange
-from remediate.report import account, folding, standing, table, tree
-from remediate.report.account import Entry
-from remediate.report.folding import Story
+from remediate.model.findings import Finding
+from remediate.model.pci import PciDevice
+from remediate.model.verification import BROKEN, Verification
+from remediate.planning.plan import PlannedChange
+from remediate.report import details, grouping, status, table, tree
+from remediate.report.details import Entry
+from remediate.report.grouping import Story
+from remediate.report.hostlist import in_ranges
+from remediate.report.layout import STYLES, Sheet, wrapped
 from remediate.report.model import NodeReport, Report
-from remediate.report.names import in_ranges
-from remediate.report.sheet import STYLES, Sheet, wrapped
-from remediate.report.text import counted
-from remediate.verification import BROKEN, Verification
+from remediate.util.text import counted
 
 # In a large fleet, how many accounts are told of nodes that need attention, and of the others.
 MOST_TROUBLED, MOST_UNTROUBLED = 15, 5
@@ -26,11 +26,11 @@ ASCII_BRANCHES = str.maketrans("└├│─", "`||-")
 def show(report: Report, console: Console) -> None:
     """Each node's account, failures first, and then the table, which so stays on the screen."""
     sheet = Sheet(console)
-    stories = [story for story in folding.stories(report) if story.entries]
+    stories = [story for story in grouping.stories(report) if story.entries]
     untold = []
-    if folding.is_large(report) and not report.dry:
-        troubled = [story for story in stories if standing.needs_attention(story.nodes[0])]
-        others = [story for story in stories if not standing.needs_attention(story.nodes[0])]
+    if grouping.is_large(report) and not report.dry:
+        troubled = [story for story in stories if status.needs_attention(story.nodes[0])]
+        others = [story for story in stories if not status.needs_attention(story.nodes[0])]
         stories = troubled[:MOST_TROUBLED] + others[:MOST_UNTROUBLED]
         untold = troubled[MOST_TROUBLED:] + others[MOST_UNTROUBLED:]
     for story in stories:
@@ -41,7 +41,7 @@ def show(report: Report, console: Console) -> None:
         number = sum(len(story.nodes) for story in untold)
         sheet.paragraph(f"The report's files have the details of {counted(number, 'more node')}.")
     sheet.line()
-    sheet.paragraph(standing.title(report), "bold")
+    sheet.paragraph(status.title(report), "bold")
     if report.nodes:
         table.write(sheet, report)
     sheet.line()
@@ -50,14 +50,14 @@ def show(report: Report, console: Console) -> None:
 
 
 def _summarise(sheet: Sheet, report: Report) -> None:
-    sheet.paragraph(standing.headline(report), "bold green" if report.succeeded else "bold red")
+    sheet.paragraph(status.headline(report), "bold green" if report.succeeded else "bold red")
     lines: list[str] = []
-    for part in standing.tally(report):  # a count stays on one line with what it counts
+    for part in status.tally(report):  # a count stays on one line with what it counts
         fits = lines and len(f"{lines[-1]}; {part}") <= sheet.width
         lines.append(f"{lines.pop()}; {part}" if fits else part)
     for line in lines:
         sheet.paragraph(line)
-    for caveat in standing.caveats(report):
+    for caveat in status.caveats(report):
         sheet.paragraph(caveat, "yellow")
     if any(change.state == "kept" for node in report.nodes for change in node.changes):
         sheet.paragraph("deploy/rollback.py undoes this run; p2p_rollback_to=ID undoes one change.")
@@ -67,10 +67,10 @@ def _summarise(sheet: Sheet, report: Report) -> None:
 
 def _tell(sheet: Sheet, story: Story, report: Report) -> None:
     first = story.nodes[0]
-    remarks = [counted(len(story.nodes), "node")] * (len(story.nodes) > 1) + standing.marks(first)
-    heading = f"{_named(story.nodes, report)}: {standing.verdict(first, report)}"
+    remarks = [counted(len(story.nodes), "node")] * (len(story.nodes) > 1) + status.marks(first)
+    heading = f"{_named(story.nodes, report)}: {status.verdict(first, report)}"
     heading += f" ({', '.join(remarks)})" if remarks else ""
-    sheet.paragraph(heading, f"bold {STYLES[standing.tone(first)]}", hang=4)
+    sheet.paragraph(heading, f"bold {STYLES[status.tone(first)]}", hang=4)
     if not story.identical:
         sheet.entries([Entry("as on", f"{first.name}; on the rest, only names and numbers differ")])
     sheet.entries(story.entries)
@@ -79,7 +79,7 @@ def _tell(sheet: Sheet, story: Story, report: Report) -> None:
 
 
 def _named(nodes: Sequence[NodeReport], report: Report) -> str:
-    if not folding.is_large(report):
+    if not grouping.is_large(report):
         return ", ".join(node.name for node in nodes)
     names = in_ranges(node.name for node in nodes)
     if report.dry or len(names) <= LONGEST_HEADING or len(nodes) <= 3:
@@ -89,7 +89,7 @@ def _named(nodes: Sequence[NodeReport], report: Report) -> str:
 
 def _other_failures(nodes: Sequence[NodeReport], report: Report) -> Iterator[Entry]:
     """Folding must not hide which pair failed where."""
-    variants = folding.gather(nodes, lambda node: node.verification.summary)[1:]
+    variants = grouping.gather(nodes, lambda node: node.verification.summary)[1:]
     for index, group in enumerate(variants[:MOST_VARIANTS]):
         yield Entry("elsewhere" * (not index), f"- {_named(group, report)}: {group[0].verification.summary}")
     if variants[MOST_VARIANTS:]:
@@ -97,7 +97,7 @@ def _other_failures(nodes: Sequence[NodeReport], report: Report) -> Iterator[Ent
 
 
 def show_findings(findings: Sequence[Finding], console: Console) -> None:
-    _show_entries("Findings, likeliest first:", account.of_findings(findings), "No findings.", console)
+    _show_entries("Findings, likeliest first:", details.of_findings(findings), "No findings.", console)
 
 
 def show_plan(planned_changes: Sequence[PlannedChange], console: Console) -> None:
@@ -106,7 +106,7 @@ def show_plan(planned_changes: Sequence[PlannedChange], console: Console) -> Non
         heading = (
             "Changes, in order. While verification fails the next is tried; what does not help is undone:"
         )
-    _show_entries(heading, account.of_plan(planned_changes), "No changes to try.", console)
+    _show_entries(heading, details.of_plan(planned_changes), "No changes to try.", console)
 
 
 def _show_entries(heading: str, entries: Sequence[Entry], otherwise: str, console: Console) -> None:
@@ -118,9 +118,9 @@ def _show_entries(heading: str, entries: Sequence[Entry], otherwise: str, consol
 
 def show_verification(verification: Verification, console: Console) -> None:
     sheet = Sheet(console)
-    style = STYLES[standing.RESULT_TONES[verification.result]]
+    style = STYLES[status.RESULT_TONES[verification.result]]
     sheet.paragraph(f"Verification: {verification.result}", f"bold {style}")
-    sheet.entries(account.of_verification(verification))
+    sheet.entries(details.of_verification(verification))
     stand_in = verification.stand_in and f"{verification.stand_in}, in place of GPUs"
     ending = (("stand-in", stand_in), ("cause", verification.cause), ("next step", verification.next_step))
     sheet.entries(Entry(label, text) for label, text in ending if text)

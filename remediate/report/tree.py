@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Sequence
 from typing import Literal, NamedTuple
 
-from remediate.pci import PciDevice, PciTree
+from remediate.model.pci import PciDevice, PciTree
 
 PORTS = {"root": "root port", "upstream": "switch", "downstream": "switch port", "to-pci": "PCI bridge"}
 CLASSES = {

@@ -10,7 +10,7 @@ from pyinfra.api.exceptions import ConnectError, InventoryError
 from pyinfra.connectors.base import BaseConnector
 from pyinfra.connectors.util import CommandOutput, OutputLine
 
-from remediate.run import hook
+from remediate.pyinfra_glue import hook
 
 # Every pyinfra run imports this module, so the rest of the package is imported only when needed.
 hook.join_if_ours()
@@ -30,7 +30,7 @@ class SimConnector(BaseConnector):
         yield f"@sim/{name}", {}, ["@sim"]
 
     def connect(self) -> None:
-        from remediate.node import Unreachable
+        from remediate.engine.agent_client import Unreachable
         from remediate.sim.catalogue import MACHINES
         from remediate.sim.machine import Machine
         from remediate.sim.node import SimNode
@@ -51,7 +51,7 @@ class SimConnector(BaseConnector):
         self, command: Any, print_output: bool = False, print_input: bool = False, **arguments: Any
     ) -> tuple[bool, CommandOutput]:
         from remediate.facts import PROBED
-        from remediate.links import AGENT_SCRIPT
+        from remediate.pyinfra_glue.transport import AGENT_SCRIPT
 
         if str(command) == f"echo {PROBED}":
             return True, CommandOutput([OutputLine("stdout", PROBED)])

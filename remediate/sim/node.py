@@ -3,57 +3,33 @@
 import ast
 import json
 import re
-import shlex
 import time
-from collections.abc import Callable
 from pathlib import Path
 
 from remediate.agent import guard, main
-from remediate.node import Unreachable
+from remediate.engine.agent_client import Unreachable
 from remediate.sim import kernel
+from remediate.sim.computer import Computer, kernel_words
 from remediate.sim.disk import Disk
-from remediate.sim.drivers import Drivers
-from remediate.sim.loaders.base import ROOT_ARGUMENT, Loader, Restart, Stranded
-from remediate.sim.loaders.registry import LOADERS
+from remediate.sim.loaders.base import ROOT_ARGUMENT, Restart, Stranded
 from remediate.sim.machine import Machine
-from remediate.sim.physics import Physics
 from remediate.sim.system import SimSystem
 
 BOOT_ATTEMPTS, SECONDS_PER_BOOT = 50, 120
 SECURE_BOOT = "/sys/firmware/efi/efivars/SecureBoot-8be4df61-93ca-11d2-aa0d-00e098032b8c"
 
 
-class SimNode:
-    """It is also a `Link`. `before_action` hears of each write and command, and may raise to fail it."""
+class SimNode(Computer):
+    """It is also a `Link`."""
 
     def __init__(self, folder: Path, machine: Machine) -> None:
+        super().__init__(Disk(folder / "root"), machine)
         self.folder = folder
-        self.disk = Disk(folder / "root")
-        self.before_action: Callable[[str, str], None] = lambda kind, subject: None
-        self.reboot_asked = False
-        self.seconds_passed = 0.0  # beyond the controller's clock
         self._up_at = 0.0
         if (folder / "machine.json").exists():
             self.machine = Machine.model_validate_json((folder / "machine.json").read_text())
         else:
-            self.machine = machine
             self._install()
-
-    @property
-    def loader(self) -> Loader:
-        return LOADERS[self.machine.loader](self.disk, self.machine, self.now)
-
-    @property
-    def drivers(self) -> Drivers:
-        return Drivers(self.disk, self.machine)
-
-    @property
-    def physics(self) -> Physics:
-        return Physics(self.disk, self.machine, self.booted)
-
-    @property
-    def booted(self) -> list[str]:
-        return _kernel_words(self.disk.read("/proc/cmdline") or "")
 
     @property
     def boots(self) -> list[str]:
@@ -63,9 +39,6 @@ class SimNode:
     @property
     def stranded(self) -> str | None:
         return self.disk.read("/run/stranded")
-
-    def now(self) -> float:
-        return time.time() + self.seconds_passed
 
     def alter(self, **changes: object) -> None:
         """Change the hardware, or what runs on it."""
@@ -122,7 +95,7 @@ class SimNode:
         release, cmdline = self.loader.boot()
         with open(self.folder / "boots.log", "a") as log:
             print(cmdline, file=log)
-        words = _kernel_words(cmdline)
+        words = kernel_words(cmdline)
         roots = [word for word in words if word.startswith("root=")]
         if roots[-1:] != [ROOT_ARGUMENT] or set(self.machine.panics_with) & set(words):
             if any(re.fullmatch(r"panic=-?[1-9]\d*", word) for word in words):
@@ -170,10 +143,3 @@ class SimNode:
         self.reconnect()
         call = json.loads(program.rstrip("\n").rpartition("\n")[2])
         return main.reply_to(SimSystem(self), call["argument"]), ""
-
-
-def _kernel_words(cmdline: str) -> list[str]:
-    lexer = shlex.shlex(cmdline, posix=True)
-    lexer.whitespace_split, lexer.quotes, lexer.escape, lexer.commenters = True, '"', "", ""
-    words = list(lexer)
-    return words[: words.index("--")] if "--" in words else words

@@ -2,25 +2,23 @@
 
 import os
 from itertools import permutations
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from remediate.agent.bundle import BOOTSTRAP
 from remediate.agent.probe.boot import READ_GRUB_SETTINGS
 from remediate.agent.process import Account, Completed
 from remediate.agent.system import NOT_FOUND, READ_LIMIT, System
 from remediate.sim import kernel
+from remediate.sim.computer import Computer
 from remediate.sim.fabric import FabricManager
 from remediate.sim.gpus import start_worker
 from remediate.sim.loaders.base import Tool
-
-if TYPE_CHECKING:
-    from remediate.sim.node import SimNode
 
 ROOT = Account("root", 0, 0, "/root")
 
 
 class SimSystem(System):
-    def __init__(self, node: "SimNode") -> None:
+    def __init__(self, node: Computer) -> None:
         super().__init__(str(node.disk.root))
         self.node = node
         self.uid = 0

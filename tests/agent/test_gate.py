@@ -8,7 +8,7 @@ from remediate.agent import gate
 from remediate.agent.errors import AgentError, Conflict
 from remediate.agent.journal import FOLDER, Journal
 from remediate.agent.system import System
-from remediate.steps import Generate, Run, Write
+from remediate.model.steps import Generate, Run, Write
 from tests.harness import contents
 
 

@@ -5,8 +5,8 @@ import subprocess
 import pytest
 
 from remediate.agent import bundle
-from remediate.node import Node
-from remediate.steps import Write
+from remediate.engine.agent_client import Node
+from remediate.model.steps import Write
 from tests.harness import ROOT, contents
 
 pytestmark = pytest.mark.system

@@ -5,7 +5,7 @@ import pytest
 from remediate.agent.probe import probe
 from remediate.agent.process import Completed
 from remediate.agent.system import System
-from remediate.snapshot import Snapshot
+from remediate.model.snapshot import Snapshot
 from tests.harness import snapshot_of
 
 GPU = "0000:11:00.0"

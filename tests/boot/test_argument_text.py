@@ -5,11 +5,11 @@ import random
 
 import pytest
 
-from remediate import cmdline
 from remediate.boot import argument_text, grub_menu, grub_settings
 from remediate.boot.argument_text import GRUB, KERNEL, LINES, Edit
 from remediate.boot.loader_entries import OPTIONS, version_key
-from remediate.cmdline import BootArguments
+from remediate.model import cmdline
+from remediate.model.cmdline import BootArguments
 from remediate.sim.loaders import shell
 from tests.harness import applied
 

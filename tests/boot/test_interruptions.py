@@ -14,7 +14,7 @@ import pytest
 
 from remediate.agent import journal, lease
 from remediate.boot.guard import ordinary
-from remediate.node import Unreachable
+from remediate.engine.agent_client import Unreachable
 from remediate.sim.disk import Disk
 from remediate.sim.loaders.base import ROOT_ARGUMENT
 from remediate.sim.node import SimNode

@@ -4,7 +4,7 @@ from typing import NamedTuple
 import pytest
 
 from remediate.cli import local, main
-from remediate.node import Node
+from remediate.engine.agent_client import Node
 
 
 class Ran(NamedTuple):

@@ -54,9 +54,7 @@ def test_a_full_disk_is_one_message(tmp_path):
 
 
 def test_ctrl_c_is_no_traceback(remediate, monkeypatch):
-    monkeypatch.setattr(
-        plan.offline, "read_text", lambda path: signal.default_int_handler(signal.SIGINT, None)
-    )
+    monkeypatch.setattr(plan.files, "read_text", lambda path: signal.default_int_handler(signal.SIGINT, None))
     assert remediate("plan", "-") == (130, "", "remediate: interrupted\n")
 
 

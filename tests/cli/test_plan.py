@@ -8,11 +8,12 @@ import sys
 
 import pytest
 
-from remediate import converge, p2p
+from remediate import p2p
 from remediate.cli.plan import LADDER
+from remediate.engine import converge
 from remediate.fixes import declared
-from remediate.offline import load_report, load_snapshot
-from remediate.plan import Goal
+from remediate.offline.files import load_report, load_snapshot
+from remediate.planning.plan import Goal
 from remediate.report.files import as_json
 from remediate.report.model import NodeReport, Report
 from tests import dumps

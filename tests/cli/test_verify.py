@@ -7,10 +7,10 @@ import pytest
 
 from remediate.agent.verifier.installations import Installation
 from remediate.cli import shell
-from remediate.settings import Settings
+from remediate.model.settings import Settings
+from remediate.model.verification import Verification
 from remediate.sim.catalogue import RTX_A6000
 from remediate.sim.machine import Job
-from remediate.verification import Verification
 from tests.harness import contents
 
 COPY = ("verify", "--checks", "copy", "--python", "/usr/bin/python3")

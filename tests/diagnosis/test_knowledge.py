@@ -5,8 +5,8 @@ import pytest
 from remediate.diagnosis import boards, diagnose
 from remediate.diagnosis.knowledge import load
 from remediate.diagnosis.known_bad import known_bad
-from remediate.settings import Settings
-from remediate.snapshot import Board, Cpu, Snapshot
+from remediate.model.settings import Settings
+from remediate.model.snapshot import Board, Cpu, Snapshot
 from tests.harness import snapshot_of
 
 OWN = """[[board]]

@@ -1,9 +1,9 @@
 import pytest
 
 from remediate.diagnosis import diagnose
+from remediate.model.settings import Settings
+from remediate.model.verification import Verification
 from remediate.nccl.managed import CONF
-from remediate.settings import Settings
-from remediate.verification import Verification
 from tests.harness import declare, snapshot_of
 
 

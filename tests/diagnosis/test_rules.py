@@ -3,15 +3,15 @@
 import pytest
 
 from remediate.diagnosis import diagnose
-from remediate.lspci.machine import parse
-from remediate.settings import Settings
+from remediate.model.settings import Settings
+from remediate.model.snapshot import Nvml, Snapshot
+from remediate.model.verification import CheckResult, Pair, Verification
+from remediate.model.verification import TestedGpu as Gpu
+from remediate.offline.lspci.machine import parse
 from remediate.sim.catalogue import A100, CONNECTX, MACHINES, RTX_4090, RTX_A6000
 from remediate.sim.kernel import log
 from remediate.sim.packages.database import MODULE
 from remediate.sim.repository import Repository
-from remediate.snapshot import Nvml, Snapshot
-from remediate.verification import CheckResult, Pair, Verification
-from remediate.verification import TestedGpu as Gpu
 from tests import dumps
 from tests.harness import fix, snapshot_of
 

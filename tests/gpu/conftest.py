@@ -8,11 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from remediate import measure
 from remediate.cli.local import this_machine
-from remediate.redact import redacted
-from remediate.settings import Settings
-from remediate.verification import Verification
+from remediate.model.settings import Settings
+from remediate.model.verification import Verification
+from remediate.offline.redact import redacted
+from remediate.planning import verify_policy
 
 RECORD = Path(os.environ.get("GPU_RECORD", "reports/gpu-test.json"))
 LAUNCHER = [sys.executable, str(Path(__file__).with_name("launcher.py"))]
@@ -50,7 +50,7 @@ def snapshot(record):
 @pytest.fixture
 def idle(snapshot):
     pytest.importorskip("torch")
-    obstacle = measure.obstacle(probe(), Settings())
+    obstacle = verify_policy.obstacle(probe(), Settings())
     if obstacle and obstacle.cause != "too-few-gpus":
         pytest.skip(obstacle.evidence)
 

@@ -7,11 +7,11 @@ import sys
 
 import pytest
 
-from remediate import measure
 from remediate.agent.probe import activity
 from remediate.agent.system import System
 from remediate.agent.verifier.plan import CHECKS
-from remediate.settings import Settings
+from remediate.model.settings import Settings
+from remediate.planning import verify_policy
 from tests.gpu.conftest import probe
 
 pytestmark = pytest.mark.gpu
@@ -37,7 +37,7 @@ def test_the_probe_finds_the_libraries_of_the_loaded_driver(snapshot):
 def test_a_job_is_seen_through_nvml_and_through_proc(idle):
     with subprocess.Popen([sys.executable, "-c", JOB], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as job:
         job.stdout.readline()
-        busy, seen_in_proc = measure.busy(probe(), Settings()), activity.has_job(System())
+        busy, seen_in_proc = verify_policy.busy(probe(), Settings()), activity.has_job(System())
     assert f"pid {job.pid}," in busy.evidence
     assert seen_in_proc
 

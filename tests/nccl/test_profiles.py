@@ -1,8 +1,8 @@
 import pytest
 
+from remediate.model.settings import Settings
+from remediate.model.snapshot import Snapshot
 from remediate.nccl import profiles
-from remediate.settings import Settings
-from remediate.snapshot import Snapshot
 
 SITE = "# ours\nNCCL_P2P_LEVEL=PXB\n{% if nvlink %}\n  NCCL_DEBUG=WARN\n{% endif %}\n"
 

@@ -3,11 +3,11 @@
 import pytest
 
 from remediate.agent.packages.dnf import read_table
-from remediate.agent.packages.inventory import DNF5_LOCKS
+from remediate.agent.packages.installed import DNF5_LOCKS
 from remediate.agent.packages.naming import Package
-from remediate.findings import Refused
-from remediate.packages.locks import Locks, tomllib
-from remediate.packages.state import LockFile
+from remediate.model.findings import Refused
+from remediate.model.package_state import LockFile
+from remediate.packages.versionlock import Locks, tomllib
 
 OLD, NEW = (Package("nvidia-driver", f"3:{release}-1.fc41", "x86_64") for release in ("565.77", "570.86.15"))
 THEIRS = """version = "1.0"

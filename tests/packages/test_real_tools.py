@@ -5,10 +5,10 @@ import functools
 
 import pytest
 
-from remediate import converge
 from remediate.agent.packages.manager import KEPT
+from remediate.engine import converge
 from remediate.fixes.driver_pin import DriverPinned
-from remediate.plan import Goal
+from remediate.planning.plan import Goal
 from remediate.sim.catalogue import MACHINES
 from tests import harness
 from tests.rigs.packages import dummies

@@ -6,9 +6,9 @@ import pytest
 
 from remediate.cli import main
 from remediate.cli.arguments import parser
+from remediate.model.settings import Settings
+from remediate.model.snapshot import Snapshot
 from remediate.report.model import Report
-from remediate.settings import Settings
-from remediate.snapshot import Snapshot
 from tests.harness import Deployed
 from tests.release import surface
 from tests.release.stored import RELEASE, lost

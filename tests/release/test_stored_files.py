@@ -4,9 +4,10 @@ import json
 
 import pytest
 
-from remediate import baseline, offline
 from remediate.agent.process import Completed
-from remediate.fixes.verifier import ENVIRONMENT
+from remediate.engine import baseline
+from remediate.fixes.install_torch import ENVIRONMENT
+from remediate.offline import files
 from remediate.report.files import as_json
 from remediate.sim.system import SimSystem
 from tests.harness import causes, contents, declare, finding, fix, roll_back, snapshot_of, visit_to
@@ -136,7 +137,7 @@ def test_a_baseline_opens_whole_and_shows_drift(restore):
 
 def test_a_snapshot_opens_whole():
     path = RELEASE / "snapshot.json"
-    stored, loaded = json.loads(path.read_text()), offline.load_snapshot(path)
+    stored, loaded = json.loads(path.read_text()), files.load_snapshot(path)
     assert lost(stored, loaded.model_dump(mode="json")) == []
 
 
@@ -145,9 +146,9 @@ def test_a_shared_snapshot_of_a_repair_under_way_opens(tmp_path):
     stored = json.loads((RELEASE / "snapshot.json").read_text())
     stored["journal"]["progress"] = {"run": "20261225-132851-12345"}
     (tmp_path / "snapshot.json").write_text(json.dumps(stored))
-    assert lost(stored, offline.load_snapshot(tmp_path / "snapshot.json").model_dump(mode="json")) == []
+    assert lost(stored, files.load_snapshot(tmp_path / "snapshot.json").model_dump(mode="json")) == []
 
 
 def test_a_report_opens_whole():
     path = RELEASE / "report.json"
-    assert lost(json.loads(path.read_text()), json.loads(as_json(offline.load_report(path)))) == []
+    assert lost(json.loads(path.read_text()), json.loads(as_json(files.load_report(path)))) == []

@@ -8,12 +8,12 @@ from pathlib import Path
 
 from rich.console import Console
 
-from remediate.findings import Finding
+from remediate.model.findings import Finding
+from remediate.model.verification import CheckResult, Pair, Verification
 from remediate.report import terminal
 from remediate.report.model import NodeReport, Report
 from remediate.sim.catalogue import MACHINES
 from remediate.sim.node import SimNode
-from remediate.verification import CheckResult, Pair, Verification
 from tests import harness
 
 HOSTILE = (

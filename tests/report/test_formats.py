@@ -8,11 +8,11 @@ import pytest
 from junitparser import JUnitXml
 from prometheus_client.parser import text_string_to_metric_families
 
-from remediate.baseline import Baseline
+from remediate.engine.baseline import Baseline
+from remediate.model.snapshot import JournalEntry
 from remediate.report import files, junit, page, prometheus
 from remediate.report.model import Report
-from remediate.report.text import printable
-from remediate.snapshot import JournalEntry
+from remediate.util.text import printable
 from tests.harness import ROOT
 from tests.report import samples
 from tests.report.samples import HOSTILE, but, failing, measured, passing, report_of, unwrapped

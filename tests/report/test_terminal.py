@@ -7,13 +7,13 @@ from hypothesis import strategies as st
 from rich.cells import cell_len
 from rich.console import Console
 
-from remediate import converge, rollback
-from remediate.findings import Finding
-from remediate.plan import Goal, PlannedChange
+from remediate.engine import converge, rollback
+from remediate.engine.node_report import node_report
+from remediate.model.findings import Finding
+from remediate.planning.plan import Goal, PlannedChange
 from remediate.report import terminal
-from remediate.report.build import node_report
-from remediate.report.names import in_ranges
-from remediate.report.sheet import wrapped
+from remediate.report.hostlist import in_ranges
+from remediate.report.layout import wrapped
 from tests import harness
 from tests.report import samples
 from tests.report.samples import but, failing, fixed, measured, passing, printed, report_of, shown, unwrapped

@@ -11,8 +11,9 @@ from ..errors import AgentError, Conflict
 from ..journal import Journal
 from ..system import System
 from . import modules, naming
-from .manager import KEPT, Manager, Transaction, manager_for, versions, without
+from .manager import KEPT, Manager, Transaction, versions, without
 from .naming import Package
+from .registry import manager_for
 
 Step = Dict[str, Any]
 FABRIC_SERVICE = "nvidia-fabricmanager"

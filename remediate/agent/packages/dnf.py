@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Sequence
 
-from .inventory import RPM_FORMAT
+from .installed import RPM_FORMAT
 from .manager import WRITE_SECONDS, Manager, Transaction, Unresolvable, without
 from .naming import MODULES, PATTERNS, Package
 

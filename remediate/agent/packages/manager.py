@@ -11,7 +11,7 @@ from ..errors import AgentError
 from ..journal import FOLDER
 from ..process import Completed
 from ..system import System
-from . import inventory
+from .installed import list_installed
 from .naming import Package
 
 KEPT = FOLDER + "/packages"
@@ -73,7 +73,7 @@ class Manager(ABC):
         self.system.remove(self.scratch)
 
     def installed(self) -> list[Package]:
-        return inventory.installed(self.system, self.name)
+        return list_installed(self.system, self.name)
 
     # Reading
 
@@ -187,10 +187,3 @@ class Manager(ABC):
         paths = [path for pattern in patterns for path in self.system.glob(pattern)]
         if paths:
             self.run(["cp", "--archive", "--parents", "--", *paths, self.scratch])
-
-
-def manager_for(system: System, name: str, scratch_in: str | None = None) -> Manager:
-    from .apt import Apt
-    from .dnf import Dnf
-
-    return Apt(system, name, scratch_in) if name == "apt" else Dnf(system, name, scratch_in)

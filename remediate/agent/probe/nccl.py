@@ -7,7 +7,7 @@ import re
 import stat
 from typing import Any
 
-from .. import errand
+from .. import forked
 from ..errors import AgentError
 from ..extension_caches import Mounts
 from ..process import FIRST_ORDINARY_UID
@@ -65,7 +65,7 @@ def _in_homes(system: System, mounts: Mounts) -> dict[str, str]:
     if login and elsewhere:
         with contextlib.suppress(AgentError):
             owner = None if login.uid == system.uid else login
-            texts.update(errand.run(lambda: {p: _text(system, p) for p in elsewhere}, HOME_SECONDS, owner))
+            texts.update(forked.run(lambda: {p: _text(system, p) for p in elsewhere}, HOME_SECONDS, owner))
     return dict(sorted(texts.items()))
 
 

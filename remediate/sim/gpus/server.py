@@ -18,7 +18,7 @@ from remediate.sim.gpus.rig import Rig
 
 def serve() -> NoReturn:
     torch.set_num_threads(1)
-    importlib.import_module("remediate.agent.verifier.worker.conductor")
+    importlib.import_module("remediate.agent.verifier.worker.runner")
     control = socket.socket(fileno=0)
     limit, running = max(2, len(os.sched_getaffinity(0))), 0
     gc.freeze()  # a collection in a fork would copy every page

@@ -10,7 +10,7 @@ from pathlib import Path as File
 
 sys.path.insert(0, str(File(__file__).parents[3]))
 
-from remediate.agent.verifier.worker import crew, main, member
+from remediate.agent.verifier.worker import gpu_process, main, pool
 from remediate.agent.verifier.worker.channel import Channel
 from remediate.agent.verifier.worker.devices import Devices
 from remediate.sim.gpus import Path, Rig
@@ -28,7 +28,7 @@ class RealTimeDevices(SimulatedDevices):
 
 
 if sys.argv[2] == "unkillable":
-    member.Member.kill = lambda self: None
-    crew.EXIT_SECONDS = crew.LAST_EXIT_SECONDS = 0.5
+    gpu_process.Member.kill = lambda self: None
+    pool.EXIT_SECONDS = pool.LAST_EXIT_SECONDS = 0.5
 job = json.loads(sys.stdin.readlines()[-1])["argument"]
 main.serve(job, Channel(1), RealTimeDevices(Rig(gpus(2), {(0, 1): Path("hang")})))

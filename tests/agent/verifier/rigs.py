@@ -2,8 +2,8 @@
 
 from remediate.agent.system import System
 from remediate.agent.verifier import verify
+from remediate.model.verification import Verification
 from remediate.sim.gpus import Gpu, Rig, start_worker
-from remediate.verification import Verification
 
 
 class RigSystem(System):

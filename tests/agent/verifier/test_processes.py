@@ -12,7 +12,7 @@ from remediate.agent import process
 from remediate.agent.process import Child
 from remediate.agent.system import System
 from remediate.agent.verifier import protocol, site_command, supervisor, verify
-from remediate.verification import Verification
+from remediate.model.verification import Verification
 from tests.agent.verifier.rigs import not_ok, statuses
 
 WORKER = str(Path(__file__).with_name("real_time_worker.py"))

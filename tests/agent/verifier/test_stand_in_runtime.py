@@ -4,7 +4,7 @@ import pytest
 
 from remediate.agent.system import System
 from remediate.agent.verifier import verify
-from remediate.verification import Verification
+from remediate.model.verification import Verification
 from tests.agent.verifier.rigs import not_ok, statuses
 from tests.rigs.cuda.stand_ins import CUDA_PYTHON, cuda_runtime
 

@@ -43,7 +43,7 @@ def main(job: dict[str, Any]) -> NoReturn:
 
 
 def serve(job: dict[str, Any], channel: Channel, devices: Devices) -> NoReturn:
-    from .conductor import Conductor
+    from .runner import Conductor
 
     # A crash is an expected result, and dumping a CUDA process takes long enough to look like a hang.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

@@ -1,0 +1,127 @@
+"""Work out a driver swap, changing nothing. remediate/packages/survey.py describes the result."""
+
+from __future__ import annotations
+
+from typing import Any, Sequence
+
+from ..errors import AgentError
+from ..system import System
+from . import choice, naming
+from .manager import Manager, Transaction, Unresolvable, without
+from .naming import Package
+from .registry import manager_for
+
+LOCK_PLUGIN = "python3-dnf-plugin-versionlock"
+RELEASES_TRIED = 4
+
+
+def rehearse(system: System, manager: str, **request: Any) -> dict[str, Any]:
+    try:
+        with manager_for(system, manager) as tool:
+            return _rehearse(tool, **request)
+    except AgentError as error:
+        return {"error": str(error)}
+
+
+def _rehearse(
+    manager: Manager,
+    declared: str | None,
+    kernels: list[str],
+    lock_plugin: bool,
+    open_modules: bool,
+    nvswitch: bool,
+) -> dict[str, Any]:
+    installed = manager.installed()
+    unfinished = [package.key for package in installed if package.broken]
+    if unfinished:
+        return {"unfinished": unfinished}
+    manager.refresh()
+    offers = manager.offers([LOCK_PLUGIN])
+    on_offer, current = choice.releases(offers), naming.driver_release(installed)
+    reply: dict[str, Any] = {"releases": on_offer, "warning": manager.warning}
+    plugin = _lock_plugin(offers, installed) if lock_plugin else []
+    if lock_plugin and not plugin:
+        return {**reply, "no_lock_plugin": True}
+    if declared is None:
+        return {**reply, **_account(manager, manager.simulate(plugin, [], []), plugin)}
+    # Within a declared branch, mending the installed version is the smaller change.
+    candidates = [r for r in dict.fromkeys([current, *on_offer]) if r and naming.satisfies(r, declared)]
+    for release in candidates[:RELEASES_TRIED]:
+        try:
+            if current:
+                chosen = choice.choose(installed, offers, release, kernels)
+            else:
+                chosen = choice.first_driver(offers, release, open_modules, nvswitch)
+            transaction = _resolve(
+                manager, chosen._replace(wanted=chosen.wanted + plugin), installed, release
+            )
+        except Unresolvable as error:
+            reply.setdefault("unresolvable", f"{release}: {error}")
+            continue
+        return {**reply, "release": release, **_account(manager, transaction, chosen.wanted + plugin)}
+    return reply
+
+
+def _lock_plugin(offers: Sequence[Package], installed: Sequence[Package]) -> list[Package]:
+    """The version that goes with the installed plugins, or else the newest."""
+    siblings = {package.version for package in installed if package.name == "python3-dnf-plugins-core"}
+    plugins = [offer for offer in offers if offer.name == LOCK_PLUGIN]
+    return sorted(plugins, key=lambda plugin: (plugin.version in siblings, naming.numbers(plugin.version)))[
+        -1:
+    ]
+
+
+def _resolve(
+    manager: Manager, chosen: choice.Choice, installed: Sequence[Package], release: str
+) -> Transaction:
+    if not chosen.wanted:
+        raise Unresolvable("none of the installed packages has a counterpart at this version")
+    transaction = manager.simulate(*chosen)
+    # A dependency that asks for "this version or later" gets the latest, unless it is named.
+    astray = {package.key for package in transaction.add if package.release not in (None, release)}
+    named = without([pin for pin in chosen.pins if pin.key in astray], chosen.wanted)
+    if named:
+        transaction = manager.simulate(chosen.wanted + named, chosen.drop, chosen.pins)
+    after = naming.components([*without(installed, transaction.remove), *transaction.add])
+    strays = naming.out_of_step(after)
+    if strays:
+        raise Unresolvable(f"{strays[0].name} would be left at {strays[0].release}")
+    had_module = any(naming.MODULES.match(package.name) for package in naming.components(installed))
+    if naming.driver_release(after) != release or (
+        had_module and not any(naming.MODULES.match(part.name) for part in after)
+    ):
+        raise Unresolvable("no package of the kernel module matches the installed ones")
+    return transaction
+
+
+def _account(manager: Manager, transaction: Transaction, wanted: Sequence[Package]) -> dict[str, Any]:
+    offered = {(p.name, p.version) for p in manager.offers([package.name for package in transaction.remove])}
+    unobtainable = [
+        package
+        for package in transaction.remove
+        if (package.name, package.version) not in offered
+        and not manager.copy_on_disk(package)
+        and not manager.can_repack()
+    ]
+    return {
+        "add": transaction.add,
+        "remove": transaction.remove,
+        "manual": _manual(manager, transaction, wanted),
+        "unobtainable": unobtainable,
+    }
+
+
+def _manual(manager: Manager, transaction: Transaction, wanted: Sequence[Package]) -> list[str]:
+    """The added packages that `autoremove` must spare: each has the mark of the one that it replaces."""
+    automatic = manager.automatic(transaction.remove)
+    marks = {naming.role(old.key) for old in transaction.remove if old.key not in automatic}
+    replaced = {naming.role(old.key) for old in transaction.remove}
+    # Where a package that someone chose has no successor, nothing else may be left to need the rest.
+    orphaned = bool(marks - {naming.role(package.key) for package in transaction.add})
+    asked_for = {package.key for package in wanted}
+    return [
+        package.key
+        for package in transaction.add
+        if naming.role(package.key) in marks
+        or (package.key in asked_for and (orphaned or naming.role(package.key) not in replaced))
+    ]

@@ -1,0 +1,238 @@
+"""Take the crew through the plan, and tell the agent each result as it comes."""
+
+from __future__ import annotations
+
+import os
+from typing import Any, Callable
+
+from .. import causes, plan
+from ..plan import Task
+from . import collectives, copies, discovery, training
+from .channel import Channel
+from .devices import Devices
+from .gpu_process import Member
+from .pool import Crew, Stopped
+
+# The last is no multiple of any page or packet size.
+SMALL_SIZES = (64, (96 << 10) + 24)
+# Below this share of its link's rate a pair is slow. Copies through the host reach less.
+SLOW_SHARE = {True: 0.25, False: 0.1}
+SLOW_ON_ANY_LINK_GB_PER_S = 0.5
+
+_OPERATIONS: dict[str, Callable[..., dict[str, Any]]] = {
+    "copy": copies.copy,
+    "strided_copy": copies.strided_copy,
+    "scatter": copies.scatter,
+    "gather": copies.gather,
+    "broadcast": collectives.broadcast,
+    "all_reduce": collectives.all_reduce,
+    "ddp": training.ddp,
+    "data_parallel": training.data_parallel,
+}
+
+
+class Obstacle(Exception):
+    """Something that is no fault of peer-to-peer keeps the tasks that it `blocks` from running."""
+
+    def __init__(self, cause: str, text: str, blocks: Callable[[Task], bool] = lambda task: True) -> None:
+        super().__init__(text)
+        self.cause, self.text, self.blocks = cause, text, blocks
+
+
+class Conductor:
+    def __init__(self, job: dict[str, Any], channel: Channel, devices: Devices) -> None:
+        self._job, self._channel = job, channel
+        self._large = devices.large_bytes
+        self._crew = Crew(devices, channel, job["stall_seconds"], job["startup_seconds"])
+        self._gpus: dict[int, discovery.Gpu] = {}
+        self._obstacles: list[Obstacle] = []
+        self._failures: list[tuple[Task, str]] = []
+        self._members: list[Member] = []
+        self._group: list[int] = []  # the GPUs whose ranks share a communicator now
+
+    def conduct(self) -> None:
+        try:
+            self._survey()
+        except Obstacle as obstacle:
+            self._report(obstacle)
+        else:
+            for position, task in enumerate(plan.tasks(self._job["checks"], list(self._gpus))):
+                if not self._crew.spent and not self._pointless(task):
+                    self._channel.send("begin", task=position)
+                    result = self._attempt(task)
+                    self._channel.send("result", task=position, **result)
+                    self._recover(task, result["status"])
+        self._crew.dismiss()
+
+    def _survey(self) -> None:
+        self._members = self._crew.hire([None])
+        seen = self._start_up(discovery.start, {self._members[0]: []}, "cuda-init")[0]["seen"]
+        wanted = self._job["gpus"]
+        self._gpus = {gpu.number: gpu for gpu in discovery.match(wanted, seen)}
+        self._channel.send("facts", gpus_seen=len(seen))
+        listed = [
+            {"index": gpu.number, "name": gpu.name, "address": gpu.address, "uuid": gpu.uuid}
+            for gpu in self._gpus.values()
+        ]
+        self._channel.send("gpus", gpus=listed)
+        for number, gpu in enumerate(wanted):
+            if number not in self._gpus:
+                self._channel.send("warning", text=f"torch does not see GPU {number} ({gpu['address']}).")
+        if len(self._gpus) < 2:
+            raise Obstacle("too-few-gpus", f"torch sees {len(self._gpus)} of the GPUs, and a pair takes two")
+        free_bytes: dict[int, int] = {}  # by ordinal, which two ranks share where there is one GPU
+        for number, each in self._gpus.items():
+            if each.display:
+                self._channel.send("warning", text=f"GPU {number} drives a display, which a hang can freeze.")
+            if each.ordinal not in free_bytes:
+                reply = self._start_up(discovery.open_gpus, {self._members[0]: [each.ordinal]}, "cuda-init")[
+                    0
+                ]
+                free_bytes[each.ordinal] = reply["free_bytes"][0]
+            if free_bytes[each.ordinal] < discovery.NEEDED_BYTES:
+                free, needed = free_bytes[each.ordinal] >> 20, discovery.NEEDED_BYTES >> 20
+                raise Obstacle(
+                    "gpu-memory", f"GPU {number} has {free} MiB free; the checks need {needed} MiB"
+                )
+
+    def _pointless(self, task: Task) -> bool:
+        blocked = any(obstacle.blocks(task) for obstacle in self._obstacles)
+        return blocked or any(failed.rules_out(task, status) for failed, status in self._failures)
+
+    def _attempt(self, task: Task) -> dict[str, Any]:
+        result: dict[str, Any] = {"status": "ok", "detail": ""}
+        try:
+            self._prepare(task)
+            self._perform(task, result)
+        except Obstacle as obstacle:
+            self._report(obstacle)
+            result.update(status="untested", detail=obstacle.text)
+        except Stopped as stop:
+            cause = causes.obstacle_in(stop.text, stop.under_way) if stop.how == "error" else None
+            if stop.how == "crash" and causes.named_cause(stop.text) == "shm":
+                cause = "shm"  # a full /dev/shm ends in SIGBUS
+            if cause:
+                self._report(Obstacle(cause, stop.text, task.resembles))
+            status = "untested" if cause or stop.how == "late" else "hang" if stop.how == "hang" else "crash"
+            result.update(status=status, detail=stop.text)
+        if task.uses_nccl:
+            result["transports"] = sorted({way for member in self._members for way in member.log.transports})
+        return result
+
+    def _recover(self, task: Task, status: str) -> None:
+        if status in plan.BROKEN:
+            self._failures.append((task, status))
+        if status in ("hang", "crash"):
+            self._crew.note_failure(status)
+        if status in ("hang", "crash", "untested"):  # CUDA's errors are sticky
+            self._crew.dismiss(self._members)
+            self._members, self._group = [], []
+
+    def _report(self, obstacle: Obstacle) -> None:
+        self._obstacles.append(obstacle)
+        self._channel.send("obstacle", cause=obstacle.cause, text=obstacle.text)
+
+    # Getting ready, which may be slow, and whose failures say nothing of peer-to-peer
+
+    def _prepare(self, task: Task) -> None:
+        group = sorted(task.gpus) if task.in_ranks else []
+        if group != self._group:
+            self._leave_group()
+        self._members = []
+        self._members = self._crew.hire([*group] or [None])
+        ordinals = self._ordinals(group or task.gpus)
+        shares = [[ordinal] for ordinal in ordinals] if group else [ordinals]
+        own = dict(zip(self._members, shares))
+        self._start_up(discovery.open_gpus, own, "cuda-init")
+        if task.launches_kernels:
+            self._start_up(
+                training.launch_kernels, own, "check-not-run", lambda other: other.launches_kernels
+            )
+        if task.operation == "ddp":
+            self._start_up(training.load_ddp, own, "check-not-run", lambda other: other.operation == "ddp")
+        if group != self._group and group:
+            for member in self._members:
+                member.log.forget()
+            calls = self._calls(task, rendezvous=self._crew.new_path("rendezvous"))
+            self._crew.ask(calls, collectives.join, nccl=True)
+            self._group = group
+
+    def _start_up(
+        self,
+        function: Callable[..., dict[str, Any]],
+        own: dict[Member, list[int]],
+        cause: str,
+        blocks: Callable[[Task], bool] = lambda task: True,
+    ) -> list[dict[str, Any]]:
+        """Call `function` in each member, for those of its GPUs that have not had it."""
+        calls = {}
+        for member, ordinals in own.items():
+            new = [ordinal for ordinal in ordinals if (function, ordinal) not in member.prepared]
+            member.prepared.update((function, ordinal) for ordinal in new)
+            if new or not ordinals:
+                calls[member] = {"gpus": new}
+        try:
+            return self._crew.ask(calls, function, starting=True)
+        except Stopped as stop:
+            if stop.how == "late":
+                raise
+            step = "CUDA did not start" if cause == "cuda-init" else "torch could not compute on the GPUs"
+            named = causes.named_cause(stop.text)
+            cause = named if named and named != "check-not-run" else cause
+            raise Obstacle(cause, f"{step} ({stop.text})", blocks) from None
+
+    def _leave_group(self) -> None:
+        if self._group:
+            self._group = []
+            try:
+                self._crew.ask({member: {} for member in self._members}, collectives.leave)
+            except Stopped:
+                self._crew.dismiss(self._members)
+
+    # The checks themselves
+
+    def _ordinals(self, numbers: list[int] | tuple[int, ...]) -> list[int]:
+        return [self._gpus[number].ordinal for number in numbers]
+
+    def _calls(self, task: Task, **arguments: Any) -> dict[Member, dict[str, Any]]:
+        if not task.in_ranks:
+            return {self._members[0]: {"gpus": self._ordinals(task.gpus), **arguments}}
+        gpus = self._ordinals(sorted(task.gpus))
+        return {
+            member: {"gpus": gpus, "rank": rank, **arguments} for rank, member in enumerate(self._members)
+        }
+
+    def _perform(self, task: Task, result: dict[str, Any]) -> None:
+        def ask(function: Callable[..., dict[str, Any]], **arguments: Any) -> list[dict[str, Any]]:
+            return self._crew.ask(self._calls(task, **arguments), function, nccl=task.uses_nccl)
+
+        if not task.uses_nccl:
+            result.update(ask(copies.peer_access)[0])
+        trains = task.operation in ("ddp", "data_parallel")
+        for size in (self._large,) if trains else (*SMALL_SIZES, self._large):
+            arguments = {"size": size}
+            if task.uses_nccl:
+                arguments["seed"] = int.from_bytes(os.urandom(6), "little")
+            if task.operation == "broadcast":
+                arguments["root"] = self._group.index(task.gpus[0])
+            for reply in ask(_OPERATIONS[task.operation], **arguments):
+                if reply["damage"]:
+                    result.update(status="corrupt", detail=reply["damage"])
+                    return
+        if task.operation == "all_reduce":
+            rates = ask(collectives.all_reduce_rate, size=self._large)
+            result["gb_per_s"] = min(reply["gb_per_s"] for reply in rates)
+        if task.operation == "copy":
+            link = self._link(task)
+            floor = link * SLOW_SHARE[result["p2p"]] if link else SLOW_ON_ANY_LINK_GB_PER_S
+            result.update(
+                ask(copies.copy_rate, size=self._large, expected_gb_per_s=floor)[0], link_gb_per_s=link
+            )
+            if result["gb_per_s"] < floor:
+                allowed = f"its link allows {link:g}" if link else "far below any usual link"
+                result.update(status="slow", detail=f"{result['gb_per_s']:g} GB/s; {allowed}")
+
+    def _link(self, task: Task) -> float | None:
+        """The narrower of the pair's links, if both are known."""
+        links = [self._gpus[number].link_gb_per_s or 0.0 for number in task.gpus]
+        return min(links) or None

@@ -1,0 +1,110 @@
+"""Findings about our own work on a node, what its next boot brings, and what could not be told."""
+
+from collections.abc import Iterator, Sequence
+
+from remediate.boot import guard
+from remediate.boot.chains import chain_of
+from remediate.diagnosis import hardware
+from remediate.diagnosis.evidence import Evidence
+from remediate.model import cmdline
+from remediate.model.findings import Finding, Refused, Severity
+
+SUSPECTS = ("iommu-translated", "acs", "driver-false-p2p", "bar-small", "hardware")
+
+
+def journal(evidence: Evidence) -> Iterator[Finding]:
+    snapshot = evidence.snapshot
+    if snapshot.journal.damage:
+        yield Finding(
+            cause="journal-damaged",
+            evidence=snapshot.journal.damage,
+            next_step="We change nothing until it is restored. See 'Recovering by hand' in docs/boot.md.",
+        )
+    elif snapshot.journal.progress:
+        state = (
+            "this boot is its trial, which is not permanent yet"
+            if snapshot.trial_id
+            else "it is not finished"
+        )
+        yield Finding(
+            cause="repair-unfinished",
+            evidence=f"run {snapshot.journal.progress.get('run')} began a repair; {state}",
+            next_step="Run the same deploy again to finish it, or deploy/rollback.py to undo it.",
+            severity="warning",
+        )
+
+
+def next_boot_differs(evidence: Evidence) -> Iterator[Finding]:
+    snapshot = evidence.snapshot
+    try:
+        chain = chain_of(snapshot)
+    except Refused:
+        return
+    try:
+        entry, configured = chain.next_boot(), guard.ordinary(chain.configured())
+    except Refused as refusal:
+        if not snapshot.boot.unreadable:
+            yield refusal.finding.model_copy(update={"severity": "warning"})
+        return
+    booted, coming = guard.without_guard(snapshot), guard.ordinary(entry.words)
+    if entry.kernel and entry.kernel != snapshot.kernel:
+        yield Finding(
+            cause="next-boot",
+            evidence=f"the next ordinary boot starts kernel {entry.kernel}, not today's {snapshot.kernel}",
+            next_step="Verify again after that boot.",
+            severity="note",
+        )
+    comparisons = [("an edit to the boot settings has not reached the boot entries yet", coming, configured)]
+    if not snapshot.journal.progress:
+        comparisons.append(("the next ordinary boot differs from this one", booted, coming))
+    for what, old, new in comparisons:
+        edit = cmdline.BootArguments.between(old, new)
+        if edit:
+            yield Finding(
+                cause="next-boot",
+                evidence=f"{what}: {edit.describe()}",
+                next_step="Check that this is meant.",
+                severity="warning",
+            )
+
+
+def vm_host(evidence: Evidence) -> Iterator[Finding]:
+    snapshot = evidence.snapshot
+    claims = [f"{address} is {claim}" for address, claim in snapshot.passed_through().items()]
+    claims = claims or [f"{a.device} is assigned in {a.owner}" for a in snapshot.virtualization.assigned]
+    signs = claims[:3] or [f"{name} is installed" for name in snapshot.virtualization.software]
+    if signs and evidence.settings.virtualization is not False:
+        yield Finding(
+            cause="vm-host",
+            evidence=f"this node hosts VMs: {', '.join(signs)}",
+            next_step="Leave its IOMMU and ACS on, whatever a forum says.",
+            severity="note",
+        )
+
+
+def unread(evidence: Evidence) -> Iterator[Finding]:
+    reasons = [f"{topic} ({reason})" for topic, reason in evidence.snapshot.unknown.items()]
+    if reasons:
+        yield Finding(cause="not-read", evidence=f"unknown: {'; '.join(reasons)}", severity="note")
+
+
+def unexplained(evidence: Evidence, found: Sequence[Finding]) -> list[Finding]:
+    """A result other than a pass always has a cause and a next step."""
+    result = evidence.verification
+    if result is None or result.result == "pass":
+        return []
+    if result.result == "unverified":
+        cause = result.cause or "check-not-run"
+        if any(finding.cause == cause and finding.severity == "fault" for finding in found):
+            return []
+        severity: Severity = "warning" if cause == "busy" else "fault"
+        return [Finding(cause=cause, evidence=result.summary, next_step=result.next_step, severity=severity)]
+    if any(f.severity == "fault" or (f.severity == "warning" and f.cause in SUSPECTS) for f in found):
+        return []
+    return [
+        Finding(
+            cause="unknown",
+            evidence=f"no setting explains this: {result.summary}",
+            next_step=f"{hardware.INSPECT}.",
+        )
+    ]

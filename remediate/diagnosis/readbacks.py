@@ -1,0 +1,45 @@
+"""Whether a node shows what a change should have brought about."""
+
+from collections import Counter
+
+from remediate.model import acs_topology
+from remediate.model.readback import DriverOption, DriverVersion, GroupsSplit, InPassthrough, Readback
+from remediate.model.snapshot import Snapshot
+
+
+def unmet(readback: Readback, snapshot: Snapshot) -> str | None:
+    """What the node shows instead, or None if the readback is met."""
+    if isinstance(readback, InPassthrough):
+        mode = snapshot.iommu_mode(readback.gpu_ids)
+        return None if mode == "passthrough" else f"the GPUs' IOMMU mode reads {mode}"
+    if isinstance(readback, GroupsSplit):
+        if len(snapshot.tree.groups()) != readback.groups_before:
+            return None
+        return "no IOMMU group was split: this kernel ignores pcie_acs_override, or it has nothing to split"
+    if isinstance(readback, DriverOption):
+        dwords = snapshot.driver.registry_dwords or ""
+        is_set = readback.registry_dword in dwords.split(";")
+        return None if is_set else f"the driver loaded with RegistryDwords={dwords!r}"
+    if isinstance(readback, DriverVersion):
+        loaded, wanted = snapshot.driver.loaded, readback.version
+        return None if loaded == wanted else f"driver {loaded or 'none'} is loaded, not {wanted}"
+    return _port_changed(readback.ports, snapshot)
+
+
+def _port_changed(ports: dict[str, tuple[str, ...]], snapshot: Snapshot) -> str | None:
+    claimed = snapshot.passed_through()
+    for path, expected in ports.items():
+        port = snapshot.tree.at(path)
+        if port is None or port.acs is None:
+            return f"there is no port with ACS at {path} any more"
+        if port.acs.redirects:
+            return f"port {port.address} still redirects (ACS control {port.acs.control:#06x})"
+        for device in acs_topology.exposed(snapshot.tree, [port]):
+            if device.address in claimed:
+                return f"{device.address}, near port {port.address}, is now {claimed[device.address]}"
+        room = Counter(expected)
+        for device in snapshot.tree.below(port):
+            room[device.id] -= 1
+            if room[device.id] < 0 and not device.virtual_function:
+                return f"{device.address} ({device.id}) has come to lie below port {port.address}"
+    return None

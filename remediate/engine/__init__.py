@@ -1,0 +1,1 @@
+"""All that acts on a node."""

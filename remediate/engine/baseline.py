@@ -1,0 +1,202 @@
+"""A node's state when it passed, and how it has drifted since, or differs from its siblings."""
+
+import contextlib
+import json
+from collections.abc import Iterator, Sequence
+from typing import Literal
+
+from pydantic import ValidationError
+
+from remediate.agent.journal import FOLDER
+from remediate.boot import guard
+from remediate.boot.chains import chain_of, next_boot
+from remediate.diagnosis.readbacks import unmet
+from remediate.engine.session import Visit
+from remediate.fixes import declared, driver_pin
+from remediate.fixes.base import Change
+from remediate.model.cmdline import BootArguments, Words
+from remediate.model.findings import Finding, Refused
+from remediate.model.record import Record
+from remediate.model.snapshot import Snapshot
+from remediate.model.steps import Write
+from remediate.model.verification import Verification
+from remediate.planning import plan
+
+PATH = f"{FOLDER}/baseline.json"
+RECHECK = "If this is meant, run deploy/onboard.py to verify it and record a new baseline."
+
+
+class Baseline(Record):
+    format: Literal[1] = 1
+    run: str
+    traits: dict[str, str]
+    arguments: Words
+    copy_gb_per_s: float | None
+
+
+def traits(snapshot: Snapshot, gpu_ids: Sequence[str]) -> dict[str, str]:
+    """What bears on P2P, by a name that a finding can use."""
+    tree, gpus = snapshot.tree, snapshot.gpus(gpu_ids)
+    found = {
+        "BIOS": snapshot.board.bios_version,
+        "kernel": snapshot.kernel,
+        "driver": snapshot.driver.loaded,
+        "driver options": snapshot.driver.registry_dwords,
+        "IOMMU mode": snapshot.iommu_mode(gpu_ids),
+        "GPU count": str(len(gpus)),
+        "/etc/nccl.conf": " ".join(
+            line
+            for line in snapshot.nccl.files.get("/etc/nccl.conf", "").splitlines()
+            if line and line[0] != "#"
+        ),
+    }
+    for gpu in gpus:
+        found[f"GPU at {tree.path(gpu)}"] = gpu.id
+        # Speed is left out, because an idle GPU lowers it.
+        found[f"link width at {tree.path(gpu)}"] = f"x{gpu.link.width}" if gpu.link else None
+        for port in tree.above(gpu):
+            if port.acs:
+                found[f"ACS redirect at {tree.path(port)}"] = "on" if port.acs.redirects else "off"
+    return {name: value or "none" for name, value in found.items()}
+
+
+def slowest_copy(result: Verification | None) -> float | None:
+    return min((pair.gb_per_s for pair in (result.pairs if result else ()) if pair.gb_per_s), default=None)
+
+
+def _now(visit: Visit) -> Baseline:
+    return Baseline(
+        run=visit.run_id,
+        traits=traits(visit.snapshot, visit.settings.gpu_ids),
+        arguments=guard.without_guard(visit.snapshot),
+        copy_gb_per_s=slowest_copy(visit.verification),
+    )
+
+
+def _stored(snapshot: Snapshot) -> Baseline | None:
+    try:
+        return None if snapshot.baseline is None else Baseline.model_validate(json.loads(snapshot.baseline))
+    except (ValueError, ValidationError):
+        raise Refused(
+            "baseline-damaged",
+            f"{PATH} is damaged, or from a later release",
+            "Move it away and run deploy/onboard.py.",
+        ) from None
+
+
+def is_outdated(visit: Visit) -> bool:
+    stored, now = _stored(visit.snapshot), _now(visit)
+    unsettled = visit.snapshot.journal.progress  # a trial's state is not the node's
+    return not unsettled and (
+        stored is None or (stored.traits, stored.arguments) != (now.traits, now.arguments)
+    )
+
+
+def preview(visit: Visit) -> None:
+    if is_outdated(visit) or visit.plan:
+        change = Change(fix="baseline", summary="record the baseline, if the node passes")
+        planned = plan.describe(change, visit.snapshot, declared=True)
+        visit.plan.append(planned.model_copy(update={"actions": (f"write {PATH}",)}))
+
+
+def record(visit: Visit) -> None:
+    result, content = visit.verification, json.dumps(_now(visit).model_dump(), indent=1) + "\n"
+    with visit.leased():
+        visit.say("recording the baseline")
+        visit.apply(
+            visit.run_id,
+            "baseline",
+            "record the baseline",
+            [Write(path=PATH, content=content, merge="discard")],
+        )
+        visit.record(keep=[visit.snapshot.journal.changes[-1].id])
+    visit.changes.append(visit.snapshot.journal.changes[-1])
+    visit.verification = result  # a record of the node is no change to it
+
+
+def audit(visit: Visit) -> bool:
+    """Notes the drift. Returns False, as it never has anything to change."""
+    snapshot, settings = visit.snapshot, visit.settings
+    visit.note(*_drift_from_settings(visit), *_drift_from_journal(snapshot))
+    stored = _stored(snapshot)
+    if stored is None:
+        visit.note(
+            Finding(
+                cause="no-baseline",
+                evidence="no baseline is recorded",
+                next_step="deploy/onboard.py records one.",
+                severity="note",
+            )
+        )
+        return False
+    now = traits(snapshot, settings.gpu_ids)
+    for name in dict.fromkeys([*stored.traits, *now]):
+        was, current = stored.traits.get(name, "none"), now.get(name, "none")
+        if was != current:
+            visit.note(_drift(f"{name} was {was} in the baseline, and is {current} now"))
+    visit.note(*_drift_in_boots(snapshot, stored))
+    return False
+
+
+def _drift(evidence: str, next_step: str = RECHECK) -> Finding:
+    return Finding(cause="drift", evidence=evidence, next_step=next_step)
+
+
+def _drift_in_boots(snapshot: Snapshot, stored: Baseline) -> Iterator[Finding]:
+    entry = next_boot(snapshot)
+    boots = {"as booted": guard.without_guard(snapshot)}
+    if entry:
+        boots["at the next boot"] = guard.ordinary(entry.words)
+        with contextlib.suppress(Refused):
+            configured = guard.ordinary(chain_of(snapshot).configured())
+            if BootArguments.between(boots["at the next boot"], configured):
+                boots["once the boot entries are regenerated"] = configured
+    for when, words in boots.items():
+        difference = BootArguments.between(stored.arguments, words)
+        if difference:
+            yield _drift(f"{when}, the kernel's arguments differ from the baseline: {difference.describe()}")
+    for part, coming in ("kernel", entry and entry.kernel), ("driver", snapshot.driver.on_disk):
+        if coming and coming != stored.traits.get(part):
+            yield _drift(
+                f"at the next boot the {part} is {coming}; the baseline has {stored.traits.get(part)}"
+            )
+
+
+def _drift_from_settings(visit: Visit) -> Iterator[Finding]:
+    wanted = visit.settings.model_copy(update={"install_torch": False})
+    held = any(change.fix == driver_pin.FIX for change in visit.snapshot.journal.in_state("kept"))
+    if held and wanted.driver == "keep":  # onboarding declares the hold, with no setting to show for it
+        wanted = wanted.model_copy(update={"driver": "hold"})
+    proposals = plan.propose(declared.all_of(wanted), visit.snapshot, wanted)
+    for change in proposals.changes:
+        missing = change.arguments.unmet(visit.snapshot.booted)
+        when = "as booted" if missing or not change.arguments else "at the next boot"
+        yield _drift(
+            f"{when}, a declared setting is not met; it takes this: {change.summary}",
+            f"Run deploy/{'pin_driver' if change.fix == driver_pin.FIX else 'fix_p2p'}.py.",
+        )
+    for refusal in proposals.refusals:
+        yield _drift(f"a declared setting is not met, and {refusal.evidence}", refusal.next_step)
+
+
+def _drift_from_journal(snapshot: Snapshot) -> Iterator[Finding]:
+    """A repair of ours that someone has taken out again."""
+    kept = BootArguments()
+    for change in snapshot.journal.in_state("kept"):
+        kept = kept.then(change.arguments)
+    latest = {change.fix: change for change in snapshot.journal.in_state("kept")}
+    for change in latest.values():
+        # A change of arguments is judged by them, below.
+        for problem in () if change.arguments else (unmet(check, snapshot) for check in change.readbacks):
+            if problem:
+                yield _drift(f"as booted, an earlier change is undone: {problem}", "Run deploy/fix_p2p.py.")
+    entry = next_boot(snapshot)
+    for when, words in (
+        ("as booted", snapshot.booted),
+        ("at the next boot", entry.words if entry else snapshot.booted),
+    ):
+        if kept.unmet(words):
+            yield _drift(
+                f"{when}, an earlier change is undone: {', '.join(kept.unmet(words))}",
+                "Run deploy/fix_p2p.py.",
+            )

@@ -1,0 +1,44 @@
+"""What a new node must have before it is worked on. No fix of ours supplies these."""
+
+from collections.abc import Iterator
+
+from remediate.diagnosis import diagnose
+from remediate.engine.session import Visit
+from remediate.model.findings import Finding
+from remediate.model.settings import Settings
+from remediate.model.snapshot import Snapshot
+from remediate.planning import verify_policy
+
+
+def inspect(visit: Visit) -> bool:
+    """Ends the visit of a node that is not fit. Returns False, as it never has anything to change."""
+    snapshot, settings = visit.snapshot, visit.settings
+    # The diagnosis says more about a cause than the bare check does.
+    faults = {f.cause: f for f in reversed(diagnose(snapshot, settings)) if f.severity == "fault"}
+    blockers = [faults.get(lack.cause, lack) for lack in _lacks(snapshot, settings)]
+    if blockers:
+        visit.stop("refused", *blockers)
+    return False
+
+
+def _lacks(snapshot: Snapshot, settings: Settings) -> Iterator[Finding]:
+    if snapshot.journal.damage:
+        yield Finding(cause="journal-damaged", evidence=snapshot.journal.damage)
+    present, expected = len(snapshot.gpus(settings.gpu_ids)), settings.expected_gpus
+    if expected and present != expected:
+        yield Finding(
+            cause="missing-gpu" if present < expected else "unexpected-gpu",
+            evidence=f"the PCI bus has {present} GPUs, and p2p_expected_gpus is {expected}",
+            next_step="Check the cards' power and seating, or correct the setting.",
+        )
+    if settings.verify_command:
+        return
+    obstacle = verify_policy.obstacle(snapshot, settings)
+    if obstacle and obstacle.cause == "too-few-gpus":
+        yield obstacle
+    if not snapshot.driver.loaded and settings.driver in ("keep", "hold"):
+        yield Finding(
+            cause="no-driver",
+            evidence="NVIDIA's driver is not loaded",
+            next_step="Install it, or name a branch or a version in p2p_driver.",
+        )

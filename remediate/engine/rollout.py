@@ -1,0 +1,163 @@
+"""Which node may be changed now: a canary for each kind of hardware, then growing waves.
+
+A node waits only for nodes that are already at work, so no order or batching of hosts can deadlock.
+"""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+from gevent.event import Event
+
+from remediate.engine.agent_client import NodeError
+from remediate.model.findings import Finding, Refused
+from remediate.planning.search import Fixes
+
+
+class Skipped(Exception):
+    """The node is left for a later run."""
+
+    def __init__(self, finding: Finding) -> None:
+        super().__init__(finding.evidence)
+        self.finding = finding
+
+
+@dataclass
+class Group:
+    succeeded: int = 0
+    at_work: int = 0
+    failed_canary: str | None = None
+    proven: dict[Hashable, Fixes] = field(default_factory=dict)  # by symptoms
+
+
+@dataclass
+class Turn:
+    group: Group
+    # A node that was busy, refused or only staged says nothing about its siblings.
+    verdict: Literal["succeeded", "failed", "lost", "undecided"] = "undecided"
+
+
+class Rollout:
+    def __init__(self, max_down: int, failure_budget: int) -> None:
+        self.max_down = max_down
+        self.failure_budget = failure_budget
+        self.failed: list[str] = []
+        self.halted: str | None = None
+        self.interrupted = False
+        self._down: set[str] = set()
+        self._staying_down: set[str] = set()
+        self._candidates: dict[str, Group] = {}
+        self._groups: dict[Hashable, Group] = defaultdict(Group)
+        self._changed = Event()
+
+    def interrupt(self) -> None:
+        self.interrupted = True
+        self._halt("the run was interrupted")
+
+    @contextlib.contextmanager
+    def candidate(self, name: str, kind: Hashable) -> Iterator[None]:
+        """A node that may need a turn keeps its slot, since it stays drained while it waits for that."""
+        self._candidates[name] = self._groups[kind]
+        try:
+            yield
+        finally:
+            del self._candidates[name]
+            self._leave(name)
+
+    @contextlib.contextmanager
+    def slot(self, name: str) -> Iterator[None]:
+        """Room under the cap, for a node that is drained to be measured."""
+        group = self._candidates.get(name)
+        if name not in self._down:
+            self._wait_until(lambda: self._has_room(name), lambda: self._stopped(group))
+        self._down.add(name)
+        try:
+            yield
+        finally:
+            if group is None:
+                self._leave(name)
+
+    @contextlib.contextmanager
+    def turn(self, name: str, kind: Hashable) -> Iterator[Turn]:
+        group = self._groups[kind]
+        # Each success admits one more node, so the waves double: 1, 2, 4, up to the cap.
+        self._wait_until(
+            lambda: self._has_room(name) and group.at_work <= group.succeeded, lambda: self._stopped(group)
+        )
+        turn, canary = Turn(group), group.succeeded == 0
+        self._down.add(name)
+        group.at_work += 1
+        try:
+            yield turn
+        except (Skipped, Refused, NodeError):
+            raise
+        except Exception:  # a bug of ours must not go on to every sibling
+            turn.verdict = "failed"
+            raise
+        finally:
+            group.at_work -= 1
+            self._account(name, turn, canary)
+            self._leave(name)
+
+    def stays_down(self, name: str) -> None:
+        """The node is lost, or left drained, and goes on counting against the cap."""
+        self._down.add(name)
+        self._staying_down.add(name)
+        if len(self._staying_down) >= self.max_down:
+            self._halt(f"as many nodes are down as p2p_max_down allows ({_some(self._staying_down)})")
+
+    def is_back(self, name: str) -> None:
+        self._staying_down.discard(name)
+
+    def _has_room(self, name: str) -> bool:
+        return name in self._down or len(self._down) < self.max_down
+
+    def _leave(self, name: str) -> None:
+        if name in self._down:
+            self._down -= {name} - self._staying_down
+            self._announce()
+
+    def _stopped(self, group: Group | None) -> str | None:
+        canary = group.failed_canary if group else None
+        return self.halted or (canary and f"its canary, {canary}, failed")
+
+    def _account(self, name: str, turn: Turn, canary: bool) -> None:
+        if turn.verdict == "succeeded":
+            turn.group.succeeded += 1
+        elif turn.verdict != "undecided":
+            self.failed.append(name)
+            if canary:
+                turn.group.failed_canary = name
+            if canary and turn.verdict == "lost":
+                self._halt(f"the canary {name} did not come back")
+            elif len(self.failed) >= self.failure_budget:
+                self._halt(f"the failure budget of {self.failure_budget} is spent ({_some(self.failed)})")
+        if turn.verdict == "lost":
+            self.stays_down(name)
+
+    def _wait_until(self, admitted: Callable[[], bool], stopped: Callable[[], str | None]) -> None:
+        while not stopped() and not admitted():
+            self._changed.wait()
+        if stopped():
+            raise Skipped(
+                Finding(
+                    cause="rollout-stopped",
+                    evidence=f"the rollout stopped before this node: {stopped()}",
+                    next_step="Deal with that, then run the same command to resume.",
+                    severity="warning",
+                )
+            )
+
+    def _halt(self, reason: str) -> None:
+        self.halted = self.halted or reason
+        self._announce()
+
+    def _announce(self) -> None:
+        waiting, self._changed = self._changed, Event()
+        waiting.set()
+
+
+def _some(names: Collection[str]) -> str:
+    return ", ".join(sorted(names)[:5]) + ", ..." * (len(names) > 5)

@@ -1,0 +1,169 @@
+"""Take a node out of its scheduler's service, and put it back. A job is never killed."""
+
+import contextlib
+import os
+import re
+import signal
+import subprocess
+import tempfile
+import time
+from abc import ABC, abstractmethod
+
+from remediate.agent.system import SAFE_PATH
+from remediate.engine.agent_client import Answer, Node, NodeError
+from remediate.model.settings import Settings
+from remediate.model.snapshot import Snapshot
+
+REASON = "remediate: checking GPU peer-to-peer"
+SLURMS_OWN_REASONS = ("Node unexpectedly rebooted", "Not responding")
+OUT_OF_SERVICE = {"DRAIN", "DRAINED", "DRAINING", "DOWN", "FAIL", "FAILING"}
+# Clusters often build Slurm themselves, or get it from a cluster manager.
+SLURM_PATH = f"{SAFE_PATH}:/opt/slurm/bin:/usr/local/slurm/bin:/cm/shared/apps/slurm/current/bin"
+REJOIN_SECONDS = 120
+COMMAND_SECONDS_AT_LEAST = 30  # a short wait for jobs must not cut `undrain` off
+
+
+class Scheduler(ABC):
+    @abstractmethod
+    def drained_by(self, ours_on_record: bool) -> str | None:
+        """ "us", another's reason, or None for a node in service."""
+
+    @abstractmethod
+    def drain(self) -> None: ...
+
+    @abstractmethod
+    def resume(self) -> None: ...
+
+    def jobs(self) -> list[str]:
+        return []
+
+    def wait_until_rejoined(self) -> None:
+        """After a reboot, before `resume`."""
+        return
+
+
+class Slurm(Scheduler):
+    """Slurm's own commands, run on the node as root."""
+
+    def __init__(self, node: Node, hostname: str) -> None:
+        self.node = node
+        self.name = self._name_of(hostname)
+        self._daemon_started: str | None = None
+
+    def _name_of(self, hostname: str) -> str:
+        short = hostname.partition(".")[0]
+        for name in dict.fromkeys([short, hostname]):
+            answer = self._ask("scontrol", "show", "aliases", name)
+            if answer.status == 0 and answer.stdout.split():
+                return answer.stdout.split()[0]
+        return short
+
+    def drained_by(self, ours_on_record: bool) -> str | None:
+        shown = self._run("scontrol", "show", "node", self.name)
+        state = _field(r"State=(\S+)", shown)
+        if not state:
+            raise NodeError("drain", f"Slurm does not know a node named {self.name}")
+        self._daemon_started = self._daemon_started or _field(r"SlurmdStartTime=(\S+)", shown)
+        if not OUT_OF_SERVICE & set(re.findall(r"\w+", state)):
+            return None
+        reason = _field(r"Reason=(.*)", shown) or "no reason given"
+        is_ours = reason.startswith(REASON) or (ours_on_record and reason.startswith(SLURMS_OWN_REASONS))
+        return "us" if is_ours else reason
+
+    def wait_until_rejoined(self) -> None:
+        """Slurm marks a node down when slurmd reports the reboot, even if that comes after a resume."""
+        deadline = time.monotonic() + REJOIN_SECONDS
+        while self._daemon_started and time.monotonic() < deadline:
+            shown = self._ask("scontrol", "show", "node", self.name).stdout
+            if _field(r"SlurmdStartTime=(\S+)", shown) not in (None, "None", self._daemon_started):
+                return
+            time.sleep(1)
+        if self._daemon_started:
+            raise NodeError("drain", f"slurmd has not reported to Slurm {REJOIN_SECONDS} s after the reboot")
+
+    def drain(self) -> None:
+        self._run("scontrol", "update", f"NodeName={self.name}", "State=DRAIN", f"Reason={REASON}")
+
+    def resume(self) -> None:
+        self._run("scontrol", "update", f"NodeName={self.name}", "State=RESUME")
+
+    def jobs(self) -> list[str]:
+        states = "--states=RUNNING,COMPLETING,CONFIGURING,SUSPENDED,STOPPED"
+        return self._run(
+            "squeue", "--all", "--noheader", f"--nodelist={self.name}", states, "--format=%i"
+        ).split()
+
+    def _ask(self, *argv: str) -> Answer:
+        return self.node.fetch(Answer, "ask", {"argv": argv, "timeout": 60, "env": {"PATH": SLURM_PATH}})
+
+    def _run(self, *argv: str) -> str:
+        answer = self._ask(*argv)
+        if answer.status != 0:
+            raise NodeError(
+                "drain", f"`{' '.join(argv[:3])}` failed: {(answer.stderr or answer.stdout).strip()[-300:]}"
+            )
+        return answer.stdout
+
+
+def _field(pattern: str, shown: str) -> str | None:
+    found = re.search(r"(?<!\S)" + pattern, shown)
+    return found.group(1) if found else None
+
+
+class Commands(Scheduler):
+    """A site's commands, run on the controller. They find the node's name in $P2P_NODE."""
+
+    def __init__(self, settings: Settings, name: str, hostname: str) -> None:
+        self.settings = settings
+        self.env = {**os.environ, "P2P_NODE": name}
+        # A node reports its own host name, so only a plain one reaches a shell on the controller.
+        self.env["P2P_HOSTNAME"] = hostname if re.fullmatch(r"\w[\w.-]*", hostname) else ""
+
+    def drained_by(self, ours_on_record: bool) -> str | None:
+        if not self.settings.drained_command:
+            return "us" if ours_on_record else None
+        if self._run("p2p_drained_command", self.settings.drained_command, allowed=(0, 1)) == 1:
+            return None
+        return "us" if ours_on_record else "p2p_drained_command says that it was drained already"
+
+    def drain(self) -> None:
+        self._run("p2p_drain_command", self.settings.drain_command or "")
+
+    def resume(self) -> None:
+        self._run("p2p_undrain_command", self.settings.undrain_command or "")
+
+    def _run(self, setting: str, command: str, allowed: tuple[int, ...] = (0,)) -> int:
+        # A file, because a pipe would stay open for as long as any daemon that the command starts.
+        with tempfile.TemporaryFile() as output:
+            process = subprocess.Popen(
+                command,
+                shell=True,
+                env=self.env,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+            try:
+                status = process.wait(max(self.settings.drain_timeout, COMMAND_SECONDS_AT_LEAST))
+            except subprocess.TimeoutExpired:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+                process.wait()
+                raise NodeError("drain", f"{setting} did not finish within p2p_drain_timeout") from None
+            if status not in allowed:
+                output.seek(max(0, output.seek(0, os.SEEK_END) - 300))
+                said = output.read().decode(errors="replace").strip()
+                raise NodeError("drain", f"{setting} ended with status {status}: {said}")
+        return status
+
+
+def scheduler_of(name: str, node: Node, snapshot: Snapshot, settings: Settings) -> Scheduler | None:
+    if settings.drain == "none":
+        return None
+    if settings.drain_command:
+        return Commands(settings, name, snapshot.hostname or "")
+    drained_in_slurm = (snapshot.journal.drain or {}).get("by") == "slurm"
+    if settings.drain == "slurm" or "slurm" in snapshot.schedulers or drained_in_slurm:
+        return Slurm(node, snapshot.hostname or name)
+    return None

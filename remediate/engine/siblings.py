@@ -1,0 +1,52 @@
+"""How a node differs from its siblings: the nodes with the same board, CPU and kind of GPU."""
+
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+
+from remediate.engine.baseline import slowest_copy, traits
+from remediate.engine.session import Visit
+from remediate.model.findings import Finding
+
+SLOWER_THAN_SIBLINGS = 0.75
+ADVICE = "Bring it in line, unless it is meant to differ."
+
+
+def sibling_differences(visits: Sequence[Visit]) -> Iterator[tuple[Visit, list[Finding]]]:
+    families: dict[object, list[tuple[Visit, dict[str, str]]]] = defaultdict(list)
+    for visit in visits:
+        snapshot, ids = visit.last_snapshot, visit.settings.gpu_ids
+        if snapshot and visit.outcome != "unreachable":
+            models = frozenset(gpu.id for gpu in snapshot.gpus(ids))
+            families[snapshot.board.title, snapshot.cpu.model, models].append((visit, traits(snapshot, ids)))
+    for family in families.values():
+        values: dict[str, Counter[str]] = defaultdict(Counter)
+        for _, own in family:
+            for name, value in own.items():
+                values[name][value] += 1
+        speeds = [speed for visit, _ in family if (speed := slowest_copy(visit.verification))]
+        typical = statistics.median_high(speeds or [0])
+        for visit, own in family:
+            odd = list(_odd_traits(own, values, len(family)))
+            speed = slowest_copy(visit.verification)
+            if speed and speed < SLOWER_THAN_SIBLINGS * typical:
+                odd.append(f"its slowest copy runs at {speed:.1f} GB/s, and its siblings' at {typical:.1f}")
+            yield visit, [_difference(evidence) for evidence in odd]
+
+
+def _odd_traits(own: dict[str, str], values: dict[str, Counter[str]], family: int) -> Iterator[str]:
+    """Where another value is at least as common. Of two nodes that disagree, either may be the odd one."""
+    for name, counts in values.items():
+        mine = own.get(name)
+        if mine is None:
+            # An empty slot is told once, and not again for its link and its ports.
+            if name.startswith("GPU at ") and counts.total() > family / 2:
+                yield f"it has no {name}, where {counts.total()} of its {family - 1} siblings have one"
+            continue
+        value, count = next((item for item in counts.most_common() if item[0] != mine), (mine, 0))
+        if count >= counts[mine]:
+            yield f"{name} is {mine}, and {value} on {count} of its {family - 1} siblings"
+
+
+def _difference(evidence: str) -> Finding:
+    return Finding(cause="differs-from-siblings", evidence=evidence, next_step=ADVICE, severity="warning")

@@ -1,0 +1,68 @@
+"""A verifier environment of our own, for a node that has no torch."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from remediate.agent.verifier.installations import OWN_PREFIX
+from remediate.fixes.base import Case, Change, Fix
+from remediate.model.settings import Settings
+from remediate.model.snapshot import Snapshot
+from remediate.model.steps import Run
+
+ENVIRONMENT = OWN_PREFIX
+FOLDER = ENVIRONMENT.rpartition("/")[0]
+INSTALL_SECONDS = 3600
+REMOVE = ("sh", "-c", 'rm -rf "$1"; rmdir "$2" 2>/dev/null || true', "sh", ENVIRONMENT, FOLDER)
+# An index's address may hold a password, so it travels beside the change and never in it.
+INDEX_VARIABLE = "REMEDIATE_TORCH_INDEX"
+WITH_INDEX = ("sh", "-c", f'PIP_INDEX_URL="${{{INDEX_VARIABLE}:?set p2p_torch_index}}" exec "$@"', "sh")
+# The default release of torch has no wheels for these Pythons.
+FOR_OLDER_PYTHONS = ('torch==2.8.0; python_version=="3.9"', 'torch==2.4.1; python_version=="3.8"')
+
+
+def secrets(settings: Settings) -> dict[str, str]:
+    return {INDEX_VARIABLE: settings.torch_index} if settings.torch_index else {}
+
+
+@dataclass(frozen=True)
+class VerifierEnvironment(Fix):
+    def question(self, snapshot: Snapshot, settings: Settings) -> tuple[str, dict[str, Any]] | None:
+        return (
+            None
+            if settings.python or settings.verify_command
+            else ("find_interpreter", {"user": settings.user})
+        )
+
+    def propose(self, case: Case) -> Change | None:
+        settings = case.settings
+        found = case.answer if isinstance(case.answer, dict) else {}
+        installed = any(
+            change.fix == "verifier" for change in case.snapshot.journal.in_state("kept", "provisional")
+        )
+        if settings.python or settings.verify_command or found.get("cuda") or (found and installed):
+            return None
+        python = f"{ENVIRONMENT}/bin/python"
+        install: tuple[str, ...] = (python, "-m", "pip", "install", "--quiet", "--only-binary=:all:")
+        env = {"PIP_NO_CACHE_DIR": "1", "PIP_NO_INPUT": "1", "PIP_DISABLE_PIP_VERSION_CHECK": "1"}
+        if settings.torch_wheels:
+            install += ("--no-index", f"--find-links={settings.torch_wheels}")
+        elif settings.torch_index:
+            install = (*WITH_INDEX, *install)
+        return Change(
+            fix="verifier",
+            summary=f"install {settings.torch_requirement} in {ENVIRONMENT}",
+            steps=(
+                Run(argv=(case.snapshot.python or "python3", "-m", "venv", ENVIRONMENT), undo=(REMOVE,)),
+                Run(
+                    argv=(*install, "--", *_requirements(settings)), undo=(), env=env, timeout=INSTALL_SECONDS
+                ),
+                Run(argv=(python, "-I", "-c", "import torch"), undo=()),
+            ),
+            notes=("It takes about 7 GB, and on Debian and Ubuntu needs the python3-venv package.",),
+        )
+
+
+def _requirements(settings: Settings) -> tuple[str, ...]:
+    if settings.torch_requirement != Settings.model_fields["torch_requirement"].default:
+        return (settings.torch_requirement,)
+    return (f'{settings.torch_requirement}; python_version>="3.10"', *FOR_OLDER_PYTHONS)

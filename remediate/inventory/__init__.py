@@ -1,0 +1,43 @@
+"""Use an existing Ansible inventory with pyinfra. In an inventory file of pyinfra's:
+
+from remediate.inventory import from_ansible
+
+globals().update(from_ansible("hosts.ini"))
+"""
+
+import os
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from pyinfra.api.exceptions import InventoryError
+
+from remediate.inventory import listing, variables
+
+__all__ = ["InventoryError", "from_ansible"]
+
+
+def from_ansible(
+    *sources: str | os.PathLike[str], limit: str | None = None, ignore: Collection[str] = ()
+) -> dict[str, list[tuple[str, dict[str, Any]]]]:
+    """Every group, `all` included, as a list of `(host, data)`. Raises InventoryError.
+
+    `sources` are what `ansible -i` takes: INI or YAML files, or folders of them. `limit` is an Ansible
+    host pattern. `ignore` names variables to leave out, such as a vaulted password.
+    """
+    found = listing.read([Path(source).expanduser() for source in sources], limit)
+    left_out = {ignore} if isinstance(ignore, str) else set(ignore)
+    hosts: dict[str, tuple[str, dict[str, Any]]] = {}
+    for name in found.members("all"):
+        own = {**found.defaults, **found.variables.get(name, {})}
+        hosts[name] = variables.translate(name, {key: own[key] for key in own if key not in left_out})
+    local = [name for name, (target, _) in hosts.items() if target == variables.LOCAL]
+    if len(local) > 1:
+        raise InventoryError(
+            f"{local[0]} and {local[1]} both have ansible_connection=local, so they are one machine; "
+            "leave one out with limit="
+        )
+    if not hosts:
+        raise InventoryError(f"{found.title} has no hosts" + f" that match {limit!r}" * bool(limit))
+    groups = {group: [hosts[name] for name in found.members(group)] for group in found.groups}
+    return {group: members for group, members in groups.items() if members}

@@ -1,0 +1,109 @@
+"""Which ports redirect traffic between GPUs, and what clearing them does to the IOMMU groups."""
+
+import re
+from collections.abc import Sequence
+from itertools import combinations
+from typing import Literal
+
+from remediate.model import cmdline
+from remediate.model.pci import PciDevice, PciTree
+
+Scope = Literal["switch", "root"]
+OPTION, EXACT_OPTION = "disable_acs_redir=", "config_acs="
+
+
+def ports_between(tree: PciTree, gpus: Sequence[PciDevice], scope: Scope) -> list[PciDevice]:
+    """The switch ports that some pair's traffic passes; with the "root" scope, every port above a GPU."""
+    ports: dict[str, PciDevice] = {}
+    for first, second in combinations([tree.above(gpu) for gpu in gpus], 2):
+        shared = {bridge.address for bridge in first} & {bridge.address for bridge in second}
+        for bridge in first + second:
+            # Where the type cannot be read, the place in the tree tells a root port.
+            kind = bridge.port or ("downstream" if bridge.parent else "root")
+            between = kind == "downstream" and bridge.address not in shared
+            if between or (scope == "root" and kind in ("root", "downstream")):
+                ports[bridge.address] = bridge
+    return [ports[address] for address in sorted(ports)]
+
+
+def redirecting(ports: Sequence[PciDevice]) -> list[PciDevice]:
+    return [port for port in ports if port.acs and port.acs.redirects]
+
+
+def predicted_groups(tree: PciTree, cleared: Sequence[PciDevice]) -> set[frozenset[str]]:
+    """The kernel's groups once these ports stop isolating. Starts from today's, so its quirks carry over."""
+    groups = {frozenset(device.address for device in members) for members in tree.groups().values()}
+    for port in cleared:
+        siblings = [
+            d
+            for d in tree.devices.values()
+            if d.slot == port.slot and (d in cleared or _shares_group(tree, d))
+        ]
+        joined = {device.address for root in siblings for device in (root, *tree.below(root))}
+        touched = {group for group in groups if group & joined}
+        if touched:
+            groups = groups - touched | {frozenset().union(*touched)}
+    return groups
+
+
+def _shares_group(tree: PciTree, function: PciDevice) -> bool:
+    """Whether one function of a multifunction slot fails the kernel's test of isolation."""
+    if function.acs:
+        return not function.acs.isolates
+    # Without the capability it fails, unless a vendor quirk vouches for it: today's groups show that.
+    relatives = tree.below(function) or [
+        d for d in tree.devices.values() if d.slot == function.slot and d != function and not d.acs
+    ]
+    return not relatives or any(device.iommu_group == function.iommu_group for device in relatives)
+
+
+def exposed(tree: PciTree, cleared: Sequence[PciDevice]) -> list[PciDevice]:
+    """The devices that lose isolation: those below a cleared port or its switch, or in a group that grows."""
+    tops = [tree.above(port)[-1] if tree.above(port) else port for port in cleared]
+    addresses = {device.address for top in tops for device in tree.below(top)}
+    today = {frozenset(device.address for device in members) for members in tree.groups().values()}
+    addresses.update(*(predicted_groups(tree, cleared) - today))
+    return [tree.devices[address] for address in sorted(addresses) if not tree.devices[address].is_bridge]
+
+
+def shows_pretended_isolation(tree: PciTree) -> bool:
+    """Whether the groups keep apart what the registers do not, as under a working pcie_acs_override."""
+    for device in tree.devices.values():
+        if not device.acs_known or (device.acs and device.acs.isolates):
+            continue
+        joined = tree.children(device) if device.port in ("root", "downstream") else []
+        joined = joined + [
+            d for d in tree.devices.values() if d.slot == device.slot and d.acs_known and not d.acs
+        ]
+        if any(other.iommu_group != device.iommu_group for other in joined):
+            return True
+    return False
+
+
+def listed_ports(words: Sequence[str], option: str = OPTION) -> list[str]:
+    """The list in force: a repeated option replaces the earlier ones."""
+    options = [each for value in cmdline.values(words, "pci") for each in value.split(",")]
+    lists = [each[len(option) :] for each in options if each.startswith(option)]
+    return list(filter(None, lists[-1].split(";"))) if lists else []
+
+
+def is_listed(tree: PciTree, port: PciDevice, entries: Sequence[str]) -> bool:
+    """Whether an entry of a `pci=` list names the port: by address, by a path to it, or by its ids."""
+    return any(_names(tree, port, entry.rpartition("@")[2].lower()) for entry in entries)
+
+
+def _names(tree: PciTree, port: PciDevice, entry: str) -> bool:
+    if entry.startswith("pci:"):
+        # Zero matches anything. Subsystem ids are not known, so an entry that needs them does not count.
+        wanted, own = _numbers(entry[4:]), [*_numbers(port.id), 0, 0]
+        return len(wanted) in (2, 4) and all(
+            number in (0, mine) for number, mine in zip(wanted, own, strict=False)
+        )
+    first, *hops = map(_numbers, entry.split("/"))
+    chain = [_numbers(device.address) for device in (*tree.above(port), port)][-1 - len(hops) :]
+    return chain[0] == [0, *first][-4:] and [address[2:] for address in chain[1:]] == hops
+
+
+def _numbers(text: str) -> list[int]:
+    parts = re.split("[:.]", text)
+    return [int(part, 16) if re.fullmatch("(0x)?[0-9a-f]+", part) else -1 for part in parts]

@@ -1,0 +1,42 @@
+"""What the probe read of how a node boots."""
+
+from remediate.model.record import Record
+
+
+class Mount(Record):
+    filesystem: str
+    read_only: bool = False
+    free_bytes: int | None = None
+
+
+class GrubSettings(Record):
+    """The two command-line variables once a shell has read all the settings, or why it could not."""
+
+    linux: str = ""
+    linux_default: str = ""
+    error: str | None = None
+
+
+class GrubStorage(Record):
+    abstraction: str | None = None
+    fs: str | None = None
+    fs_uuid: str | None = None
+
+
+class BootState(Record):
+    files: dict[str, str] = {}
+    unreadable: tuple[str, ...] = ()
+    tools: tuple[str, ...] = ()
+    marks: tuple[str, ...] = ()  # files whose mere presence tells something
+    entries_without_image: tuple[str, ...] = ()  # systemd-boot hides these
+    unified_images: tuple[str, ...] = ()
+    kernels: tuple[str, ...] = ()
+    uefi: bool = False
+    secure_boot: bool = False
+    loader_variables: dict[str, str] = {}
+    systemd: bool = False
+    mounts: dict[str, Mount] = {}
+    needs_passphrase: tuple[str, ...] = ()
+    clock: int | None = None  # the hardware clock, read as UTC
+    grub_settings: GrubSettings | None = None
+    grub_storage: dict[str, GrubStorage] = {}

@@ -1,0 +1,22 @@
+"""What the probe read of the driver's packages."""
+
+from typing import Literal
+
+from remediate.agent.packages.naming import Package
+from remediate.model.record import Record
+
+Manager = Literal["apt", "dnf", "dnf5"]
+
+
+class LockFile(Record):
+    """dnf's version locks. dnf 4 needs a plugin to heed them."""
+
+    path: str
+    text: str = ""
+    plugin: Literal["on", "off", "missing"] = "on"
+
+
+class PackageState(Record):
+    manager: Manager | None = None
+    installed: tuple[Package, ...] = ()  # with the driver's neighbours, such as egl-wayland
+    lock_file: LockFile | None = None

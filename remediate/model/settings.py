@@ -1,0 +1,220 @@
+"""The `p2p_` settings, validated before any node changes. docs/settings.md explains each."""
+
+import math
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    field_validator,
+    model_validator,
+)
+
+from remediate.model import cmdline, iommu_arguments
+from remediate.model.verification import Check
+
+PREFIX = "p2p_"
+GPU_ID = re.compile(r"[0-9a-f]{4}:[0-9a-f]{4}|[0-9a-f]{4,}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]|gpu-[0-9a-f-]+")
+# pyinfra's --data would read 550.120 as a number and `true` as a boolean.
+TEXT_SETTINGS = (
+    "driver",
+    "verify_command",
+    "rollback_to",
+    "user",
+    "report",
+    "drain_command",
+    "undrain_command",
+)
+
+
+def _listed(value: Any) -> Any:
+    return [item.strip() for item in value.split(",") if item.strip()] if isinstance(value, str) else value
+
+
+def _no_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+def _share(value: Any) -> str:
+    if not re.fullmatch(r"[1-9]\d*|([1-9]\d?|100)%", str(value)):
+        raise ValueError('should be a count of nodes from 1, or a share such as "10%"')
+    return str(value)
+
+
+Seconds = Annotated[float, BeforeValidator(_no_boolean), Field(gt=0, allow_inf_nan=False)]
+Count = Annotated[int, BeforeValidator(_no_boolean), Field(ge=1)]
+Share = Annotated[str, BeforeValidator(_share)]
+Text = Annotated[str, Field(pattern=r"^[^\x00]*[^\x00\s][^\x00]*$")]
+Listed = BeforeValidator(_listed)
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    # Fixes
+    iommu: Literal["auto", "keep", "passthrough"] = "auto"
+    kernel_args: tuple[str, ...] = ()
+    acs: Literal["auto", "keep", "switches", "direct"] = "auto"
+    acs_override: str | None = None
+    nccl_profile: Text = "auto"
+    nccl_env: dict[str, str] = {}
+    nccl_templates: Path | None = None
+    driver: str = "keep"
+    workarounds: bool = True
+    virtualization: Literal["auto"] | bool = "auto"
+    boards: Annotated[tuple[Path, ...], Listed] = ()
+    remove_stale_locks: bool = False
+    retry: bool = False
+    rollback_to: Text = "last"
+
+    # Reboots
+    reboot: bool = False
+    reboot_timeout: Seconds = 1200
+    guard_timeout: Seconds = 180
+    allow_no_fallback: bool = False
+    reboot_with_vms: bool = False
+    reboot_with_mig: bool = False
+
+    # Verification
+    python: Text | Annotated[tuple[Text, ...], Field(min_length=1)] | None = None
+    user: Text | None = None
+    install_torch: bool = False
+    torch_requirement: Text = "torch==2.9.1"
+    torch_index: Text | None = None
+    torch_wheels: Text | None = None
+    checks: Annotated[tuple[Check, ...], Listed, Field(min_length=1)] | None = None
+    verify_command: Text | None = None
+    gpu_ids: Annotated[tuple[str, ...], Listed] = ()
+    expected_gpus: Count | None = None
+    stall_timeout: Seconds | None = None
+    startup_timeout: Seconds | None = None
+    verify_timeout: Seconds = 600
+    nvml_timeout: Seconds = 15
+
+    # Fleets
+    max_down: Share = "10%"
+    failure_budget: Share = "3"
+    max_connecting: Count = 8
+    connect_retries: Annotated[int, Field(ge=0)] = 2
+    drain: Literal["auto", "slurm", "none"] = "auto"
+    drain_command: Text | None = None
+    undrain_command: Text | None = None
+    drained_command: Text | None = None
+    drain_timeout: Seconds = 3600
+
+    # Reports
+    report: Path | None = None
+    report_formats: Annotated[tuple[Literal["json", "junit", "prometheus", "html"], ...], Listed] = (
+        "json",
+        "junit",
+        "prometheus",
+        "html",
+    )
+
+    @field_validator("kernel_args", mode="before")
+    @classmethod
+    def _kernel_words(cls, value: Any) -> tuple[str, ...]:
+        items = [value] if isinstance(value, str) else value
+        if not isinstance(items, list | tuple) or not all(isinstance(item, str) for item in items):
+            raise ValueError('should be a list of arguments, such as ["pcie_aspm=off"]')
+        for item in items:
+            if not re.fullmatch(r"[ -~]*", item) or item.count('"') % 2 or re.search(r"[\\']|^\[", item):
+                raise ValueError(
+                    f"{item!r} cannot pass through a boot loader intact: use printable ASCII with paired "
+                    'double quotes and no single quotes or backslashes; a list is written ["a=1","b=2"]'
+                )
+        words = tuple(word for item in items for word in cmdline.split(item) if word)
+        for word in words:
+            _check_kernel_word(word)
+        if len(set(words)) < len(words):
+            raise ValueError("names an argument twice")
+        if len(cmdline.join(words)) > 1024:
+            raise ValueError("is longer than 1024 characters, half of what the kernel takes in all")
+        return words
+
+    @field_validator("acs_override")
+    @classmethod
+    def _acs_override(cls, value: str | None) -> str | None:
+        option = r"(downstream|multifunction|id:[0-9a-fA-F]{4}:[0-9a-fA-F]{4})"
+        if value is not None and not re.fullmatch(f"{option}(,{option})*", value):
+            raise ValueError("should list downstream, multifunction or id:VENDOR:DEVICE, joined by commas")
+        return value
+
+    @field_validator("nccl_env", mode="before")
+    @classmethod
+    def _nccl_variables(cls, value: Any) -> dict[str, str]:
+        if not isinstance(value, Mapping):
+            raise ValueError('should be a mapping, such as {"NCCL_DEBUG": "WARN"}')
+        # NCCL reads "true" as 0.
+        variables = {name: str(int(item) if isinstance(item, bool) else item) for name, item in value.items()}
+        for name, text in variables.items():
+            if not re.fullmatch(r"[A-Z][A-Z0-9_]*", str(name)):
+                raise ValueError(f"{name!r} is not a variable's name")
+            if not isinstance(value[name], str | int) or not re.fullmatch(r"[!#-&(-~]{1,900}", text):
+                raise ValueError(f"{name}: NCCL takes a value literally, so it can have no spaces or quotes")
+        return variables
+
+    @field_validator("driver", mode="before")
+    @classmethod
+    def _driver(cls, value: Any) -> str:
+        if isinstance(value, float):
+            raise ValueError("put the version in quotes: as a number, 550.120 would become 550.12")
+        if not re.fullmatch(r"keep|hold|\d{3}(\.\d+){0,2}", str(value)):
+            raise ValueError("should be keep, hold, a branch such as 550 or a version such as 550.127.05")
+        return str(value)
+
+    @field_validator("gpu_ids")
+    @classmethod
+    def _gpu_ids(cls, value: tuple[str, ...]) -> tuple[str, ...]:
+        ids = [
+            re.sub(r"^0000(?=[0-9a-f]{4}:)", "", item.lower()) for item in value
+        ]  # as nvidia-smi prints them
+        ids = [re.sub(r"^(?=[0-9a-f]{2}:)", "0000:", item) for item in ids]
+        for item, normal in zip(value, ids, strict=True):
+            if not GPU_ID.fullmatch(normal):
+                raise ValueError(f"{item!r} is not vendor:device, a PCI address or a GPU's UUID")
+        return tuple(ids)
+
+    @field_validator("report")
+    @classmethod
+    def _report(cls, value: Path | None) -> Path | None:
+        if value and value.is_dir():
+            raise ValueError("is a folder; name the JSON file")
+        if value and not next(parent for parent in value.absolute().parents if parent.exists()).is_dir():
+            raise ValueError("lies below a file, not a folder")
+        return value
+
+    @model_validator(mode="after")
+    def _consistent(self) -> "Settings":
+        if bool(self.drain_command) != bool(self.undrain_command):
+            raise ValueError("p2p_drain_command and p2p_undrain_command go together")
+        if self.acs_override and self.acs in ("switches", "direct"):
+            raise ValueError(
+                "p2p_acs_override would hide the isolation that p2p_acs gives up; set one of them"
+            )
+        return self
+
+
+def _check_kernel_word(word: str) -> None:
+    key = cmdline.key(word)
+    if iommu_arguments.switches_off(word) or word in ("intremap=off", "nointremap"):
+        raise ValueError(f"{word} would end virtualization; use p2p_iommu=passthrough")
+    if word == "amd_iommu=on":
+        raise ValueError("amd_iommu=on is not a kernel option: AMD's IOMMU starts by itself")
+    if key == "pcie_acs_override":
+        raise ValueError(f"{word} gives up isolation; declare it with p2p_acs_override")
+    if key == "pci" and re.search("disable_acs_redir|config_acs", word):
+        raise ValueError(f"{word} gives up isolation; declare it with p2p_acs")
+    if word == cmdline.INIT_SEPARATOR or key == cmdline.TRIAL_KEY or not key:
+        raise ValueError(f"{word} is not an argument that can be managed")
+
+
+def nodes_in(share: str, fleet: int) -> int:
+    return max(1, math.floor(fleet * int(share[:-1]) / 100)) if share.endswith("%") else int(share)

@@ -1,0 +1,262 @@
+"""All that one probe read from a node. None means unknown, and `unknown` says why."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, Literal
+
+from remediate.model import cmdline
+from remediate.model.boot_state import BootState
+from remediate.model.cmdline import BootArguments, Words
+from remediate.model.extension_locks import ExtensionLock
+from remediate.model.nccl_state import NcclState
+from remediate.model.package_state import PackageState
+from remediate.model.pci import IommuMode, PciDevice, PciTree
+from remediate.model.readback import Readback
+from remediate.model.record import Record
+
+
+class Board(Record):
+    vendor: str | None = None
+    name: str | None = None
+    product: str | None = None
+    bios_vendor: str | None = None
+    bios_version: str | None = None
+
+    @property
+    def title(self) -> str:
+        return " ".join(filter(None, (self.vendor, self.name or self.product))) or "unknown"
+
+
+class Cpu(Record):
+    vendor: Literal["amd", "intel", "arm", "unknown"] = "unknown"
+    model: str | None = None
+    sev_snp: bool = False
+
+
+class Distribution(Record):
+    id: str | None = None
+    like: tuple[str, ...] = ()
+    version: str | None = None
+    name: str | None = None
+
+
+class Iommu(Record):
+    units: tuple[str, ...] = ()
+    offered_by_firmware: bool | None = None
+    interrupt_remapping: bool | None = None
+
+
+class FabricManager(Record):
+    version: str | None = None
+    active: bool = False
+
+
+class Driver(Record):
+    loaded: str | None = None
+    on_disk: str | None = None
+    libraries: tuple[str, ...] = ()
+    open_modules: bool = False
+    registry_dwords: str | None = None
+    hmm_disabled: bool = False
+    runfile: bool = False
+    fabric_manager: FabricManager | None = None
+
+
+class Process(Record):
+    pid: int
+    name: str | None = None
+    user: str | None = None
+
+
+class NvmlGpu(Record):
+    address: str | None = None
+    uuid: str | None = None
+    name: str | None = None
+    memory_bytes: int | None = None
+    bar1_bytes: int | None = None
+    compute_capability: tuple[int, int] | None = None
+    mig_enabled: bool | None = None
+    mig_instances: int | None = None
+    exclusive: bool | None = None
+    display: bool | None = None
+    nvlink: bool | None = None
+    processes: tuple[Process, ...] = ()
+    peers: tuple[str, ...] | None = None
+
+
+class Nvml(Record):
+    state: Literal["ok", "absent", "mismatch", "hang", "failed"] = "absent"
+    error: str | None = None
+    driver_version: str | None = None
+    gpus: tuple[NvmlGpu, ...] = ()
+
+
+class Assignment(Record):
+    device: str  # vendor:device, an address, or a slot
+    owner: str
+
+
+class Virtualization(Record):
+    software: tuple[str, ...] = ()
+    assigned: tuple[Assignment, ...] = ()
+
+
+class Lifeline(Record):
+    subnets: tuple[str, ...] = ()
+    port: int | None = None
+
+
+class JournalEntry(Record):
+    id: str
+    run: str
+    time: str
+    fix: str
+    summary: str
+    state: Literal["applying", "provisional", "kept", "undoing", "undone"]
+    was_kept: bool = False
+    paths: tuple[str, ...] = ()
+    trial: str | None = None  # the id of the trial boot that these files arm
+    arguments: BootArguments = BootArguments()
+    arguments_before: Words = ()
+    readbacks: tuple[Readback, ...] = ()
+    needs_boot: bool = False
+    waits_in_boot: str | None = None  # the boot in which it was made, if it acts only from the next
+    basis: str = ""  # for a trial: a digest of the kernels and settings that it was derived from
+
+
+class JournalOverview(Record):
+    damage: str | None = None
+    changes: tuple[JournalEntry, ...] = ()
+    progress: dict[str, Any] | None = None
+    exhausted: dict[str, Any] | None = None
+    drain: dict[str, Any] | None = None
+    rollback: dict[str, Any] | None = None
+
+    def noted_in_boot(self, note: str, boot_id: str | None) -> dict[str, Any] | None:
+        """A note that the next boot outdates."""
+        found: dict[str, Any] | None = getattr(self, note)
+        return found if found and found.get("boot_id") == boot_id else None
+
+    def in_state(self, *states: str) -> list[JournalEntry]:
+        return [change for change in self.changes if change.state in states]
+
+
+class Lease(Record):
+    owner: str
+    seconds_left: float
+
+
+class Snapshot(Record):
+    format: Literal[1] = 1
+    boot_id: str | None = None
+    hostname: str | None = None
+    kernel: str | None = None
+    cmdline: str | None = None
+    python: str | None = None  # the interpreter that ran the probe
+    board: Board = Board()
+    cpu: Cpu = Cpu()
+    distribution: Distribution = Distribution()
+    hypervisor: str | None = None
+    container: bool = False
+    iommu: Iommu = Iommu()
+    devices: tuple[PciDevice, ...] = ()
+    kernel_log: tuple[str, ...] = ()
+    driver: Driver = Driver()
+    nvml: Nvml = Nvml()
+    virtualization: Virtualization = Virtualization()
+    running_vms: tuple[str, ...] = ()
+    schedulers: tuple[str, ...] = ()
+    interfaces: tuple[str, ...] = ()
+    lifeline: Lifeline = Lifeline()
+    boot: BootState = BootState()
+    nccl: NcclState = NcclState()
+    packages: PackageState = PackageState()
+    extension_locks: tuple[ExtensionLock, ...] = ()
+    journal: JournalOverview = JournalOverview()
+    lease: Lease | None = None
+    baseline: str | None = None
+    unknown: dict[str, str] = {}
+
+    @cached_property
+    def tree(self) -> PciTree:
+        return PciTree(self.devices)
+
+    @property
+    def booted(self) -> Words:
+        return cmdline.split(self.cmdline or "")
+
+    @property
+    def trial_id(self) -> str | None:
+        return next(reversed(cmdline.values(self.booted, cmdline.TRIAL_KEY)), None)
+
+    @property
+    def guest_without_iommu(self) -> bool:
+        """One whose IOMMU is only switched off still has one."""
+        return self.hypervisor is not None and not self.iommu.units and not self.iommu.offered_by_firmware
+
+    @property
+    def probed(self) -> bool:
+        """False for one pieced together from pasted text, where what is absent is merely unknown."""
+        return self.python is not None or self.boot_id is not None
+
+    def nvml_gpu(self, device: PciDevice) -> NvmlGpu | None:
+        return next((gpu for gpu in self.nvml.gpus if gpu.address == device.address), None)
+
+    def gpus(self, ids: Sequence[str] = ()) -> list[PciDevice]:
+        """Every GPU that `p2p_gpu_ids` selects, including those given to VMs."""
+        if not ids:
+            return [device for device in self.devices if device.is_nvidia_gpu]
+        uuids = {gpu.address for gpu in self.nvml.gpus if (gpu.uuid or "").lower() in ids}
+        return [d for d in self.devices if d.id in ids or d.address in ids or d.address in uuids]
+
+    def host_gpus(self, ids: Sequence[str] = ()) -> list[PciDevice]:
+        """The GPUs under test."""
+        return [gpu for gpu in self.gpus(ids) if not gpu.bound_to_vfio]
+
+    def iommu_mode(self, ids: Sequence[str] = ()) -> IommuMode:
+        """One translated GPU is enough to break its pairs."""
+        grouped = [device for device in self.devices if device.iommu_group is not None]
+        if not grouped and not self.probed:
+            return "unknown"
+        modes = {device.iommu_mode for device in self.host_gpus(ids) or grouped or self.devices}
+        order: tuple[IommuMode, ...] = ("translated", "unknown", "passthrough", "off")
+        return next((mode for mode in order if mode in modes), "unknown")
+
+    def branches_of(self, devices: Sequence[PciDevice]) -> tuple[PciDevice, ...]:
+        """The branches of the PCI tree that have these on them, with the GPUs under the driver's names."""
+        tops = {(self.tree.above(device) or [device])[0].address for device in devices}
+        found = [d for d in self.devices if (self.tree.above(d) or [d])[0].address in tops]
+        names = {gpu.address: gpu.name for gpu in self.nvml.gpus}
+        return tuple(d.model_copy(update={"name": names.get(d.address) or d.name}) for d in found)
+
+    def passed_through(self) -> dict[str, str]:
+        """Each device that a VM has, or is configured to take, with who claims it."""
+        claims = {d.address: f"bound to {d.driver}" for d in self.devices if d.bound_to_vfio}
+        for assignment in self.virtualization.assigned:
+            for device in self.devices:
+                if assignment.device in (device.address, device.slot, device.id):
+                    claims[device.address] = f"assigned in {assignment.owner}"
+        return claims
+
+    def jobs(self, ids: Sequence[str] = ()) -> list[tuple[PciDevice, Process]]:
+        """Compute processes on the GPUs under test."""
+        states = ((device, self.nvml_gpu(device)) for device in self.host_gpus(ids))
+        return [
+            (device, process)
+            for device, state in states
+            for process in (state.processes if state else ())
+            if not (process.name or "").startswith(NOT_JOBS)
+        ]
+
+
+# Desktops and monitoring daemons hold compute contexts too. Names are cut at 15 characters.
+NOT_JOBS = (
+    "Xorg",
+    "Xwayland",
+    "gnome-",
+    "kwin_",
+    "nv-hostengine",
+    "dcgm-exporter",
+    "nvidia-persiste",
+    "gpud",
+)

@@ -1,0 +1,80 @@
+"""The steps that the agent's write gate takes, and how it takes each back."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from remediate.model.record import Record
+
+
+class Write(Record):
+    """Put a file in place, or remove it when `content` is None. An existing file keeps its mode."""
+
+    kind: Literal["write"] = "write"
+    path: str
+    content: str | None
+    mode: int = 0o644
+    # The text that `content` was derived from ("" for no file). The step fails if that has changed.
+    replaces: str | None = None
+    # How undo treats later edits by others: keep them line by line, leave that to the boot chain's
+    # `sweep`, stop, or throw them away.
+    merge: Literal["lines", "sweep", "whole", "discard"] = "whole"
+
+    def describe(self) -> str:
+        return f"{'remove' if self.content is None else 'edit' if self.replaces else 'write'} {self.path}"
+
+
+class Generate(Record):
+    """Write a command's output to a file. Undo restores the file, or generates it anew if others have."""
+
+    kind: Literal["generate"] = "generate"
+    path: str
+    argv: tuple[str, ...]
+    check: tuple[str, ...] = ()  # a command that must accept the output on its standard input
+    must_contain: tuple[str, ...] = ()
+    mode: int = 0o600
+    timeout: float = 600
+
+    def describe(self) -> str:
+        return f"regenerate {self.path} with {self.argv[0]}"
+
+
+class Run(Record):
+    """Run a command. Its `undo` commands must be safe to repeat, and to run when it never finished."""
+
+    kind: Literal["run"] = "run"
+    argv: tuple[str, ...]
+    undo: tuple[tuple[str, ...], ...]
+    # A file, and a text in it. Once that is gone, the command's effect is spent or someone else's.
+    undo_while: tuple[str, str] | None = None
+    env: dict[str, str] = {}
+    timeout: float = 600
+
+    def describe(self) -> str:
+        return f"run {' '.join(self.argv)}"
+
+
+class Refresh(Record):
+    """Run a command that derives something from the files, and run it again once they are restored."""
+
+    kind: Literal["refresh"] = "refresh"
+    argv: tuple[str, ...]
+    env: dict[str, str] = {}
+    timeout: float = 600
+
+    def describe(self) -> str:
+        return f"run {' '.join(self.argv)}"
+
+
+class Packages(Record):
+    """Change packages or their holds. remediate/agent/packages/change.py reads the order."""
+
+    kind: Literal["packages"] = "packages"
+    summary: str
+    order: dict[str, Any]
+
+    def describe(self) -> str:
+        return self.summary
+
+
+Step = Annotated[Write | Generate | Run | Refresh | Packages, Field(discriminator="kind")]

@@ -1,0 +1,81 @@
+"""What the verifier measured: the `verification` object of the report."""
+
+from typing import Literal
+
+from remediate.model.record import Record
+
+Result = Literal["pass", "fail", "unverified"]
+Status = Literal["ok", "corrupt", "hang", "crash", "slow", "untested"]
+Check = Literal["copy", "strided_copy", "data_parallel", "broadcast", "all_reduce", "ddp"]
+
+NCCL_CHECKS = ("broadcast", "all_reduce", "ddp")
+BROKEN = ("corrupt", "hang", "crash")
+
+
+class Pair(Record):
+    """One ordered pair of GPUs, with the worst status of any check on it."""
+
+    source: int
+    destination: int
+    status: Status
+    check: str | None = None  # the check that gave a status other than ok
+    detail: str = ""
+    p2p: bool | None = None  # whether the driver offered peer access
+    gb_per_s: float | None = None
+    link_gb_per_s: float | None = None
+    transport: str | None = None  # NCCL's, such as P2P/CUMEM or SHM/direct
+
+
+class CheckResult(Record):
+    name: str  # a Check, or "site_command"
+    status: Status
+    detail: str = ""
+    gb_per_s: float | None = None
+    transports: tuple[str, ...] = ()
+
+
+class TestedGpu(Record):
+    index: int
+    name: str = ""
+    address: str | None = None
+    uuid: str | None = None
+
+
+class Verification(Record):
+    result: Result
+    summary: str = ""
+    # For `unverified`: why, as a finding's cause, and what to do about it.
+    cause: str | None = None
+    next_step: str = ""
+    runner: str = ""  # the interpreter, container launcher or site command
+    user: str | None = None
+    stand_in: str | None = None  # what took the GPUs' place, if anything did
+    torch_version: str | None = None
+    nccl_version: str | None = None
+    gpus: tuple[TestedGpu, ...] = ()
+    gpus_tested: int = 0
+    gpus_present: int = 0
+    pairs: tuple[Pair, ...] = ()
+    checks: tuple[CheckResult, ...] = ()
+    wedged: bool = False  # a child could not be killed, so the GPUs may need a reboot
+    warnings: tuple[str, ...] = ()
+    environment: dict[str, str] = {}  # NCCL_*, CUDA_* and LD_PRELOAD as the checks saw them
+    shm_bytes: int | None = None  # free in /dev/shm where the checks ran
+    memlock_bytes: int | None = None  # None when unlimited or unknown
+    seconds: float = 0.0
+
+    @property
+    def checks_run(self) -> frozenset[str]:
+        return frozenset(check.name for check in self.checks if check.status != "untested")
+
+    @property
+    def checks_failed(self) -> frozenset[str]:
+        return frozenset(check.name for check in self.checks if check.status in BROKEN)
+
+    @property
+    def only_nccl_fails(self) -> bool:
+        return bool(self.checks_failed) and self.checks_failed <= set(NCCL_CHECKS)
+
+    @property
+    def collective_gb_per_s(self) -> float | None:
+        return next((check.gb_per_s for check in self.checks if check.name == "all_reduce"), None)

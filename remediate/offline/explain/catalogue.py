@@ -1,0 +1,93 @@
+"""The causes and signatures of the TOML files beside this one. docs/explain.md describes their keys."""
+
+import functools
+import re
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Literal
+
+from pydantic import ConfigDict, Field
+
+from remediate.model.record import Record
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+FOLDER = Path(__file__).parent
+PEER_TO_PEER = "peer-to-peer"  # in a signature: every cause that breaks the path between GPUs
+DEVICE = "{device}"
+_ADDRESS = r"(?:[0-9A-Fa-f]{4,8}:)?(?P<device>(?:0x)?[0-9A-Fa-f]{2}:(?:0x)?[0-9A-Fa-f]{2})\b"
+_SPACE_OUTSIDE_A_CLASS = re.compile(r"(\\.|\[(?:\\.|[^\]\\])*\])| ")
+
+
+class Entry(Record):
+    model_config = ConfigDict(extra="forbid")
+
+
+class Cause(Entry):
+    blames: Literal["node", "setup", "job", "nothing"]
+    title: str
+    next_step: str
+    among_peer_faults: int | None = None  # added to a signature's weight for PEER_TO_PEER
+
+
+class Signature(Entry):
+    id: str
+    patterns: tuple[str, ...] = Field(min_length=1)
+    says: str
+    sources: tuple[str, ...] = Field(min_length=1)
+    examples: tuple[str, ...] = Field(min_length=1)
+    points_to: dict[str, int] = {}
+    shifts: dict[str, int] = {}
+    harmless: bool = False
+    next_step: str | None = None
+    check: str = "all_reduce"
+    needs: tuple[str, ...] = ()
+    without: tuple[str, ...] = ()
+    until: str | None = None
+    last_lines: int | None = None
+    names_gpus: Literal["some", "all"] | None = None
+    if_device_unknown: dict[str, int] = {}
+
+    @property
+    def positional(self) -> bool:
+        return self.until is not None or self.last_lines is not None
+
+
+class Catalogue(Record):
+    causes: dict[str, Cause]
+    signatures: tuple[Signature, ...]
+
+    @property
+    def peer_faults(self) -> dict[str, int]:
+        offsets = {name: cause.among_peer_faults for name, cause in self.causes.items()}
+        return {name: offset for name, offset in offsets.items() if offset is not None}
+
+    def spelled_out(self, weights: Mapping[str, int], ranked: bool) -> dict[str, int]:
+        """With each of the peer faults in place of their common name."""
+        named = {cause: weight for cause, weight in weights.items() if cause != PEER_TO_PEER}
+        if PEER_TO_PEER not in weights:
+            return named
+        common = weights[PEER_TO_PEER]
+        return {**{name: common + offset * ranked for name, offset in self.peer_faults.items()}, **named}
+
+
+def expression(pattern: str) -> bytes:
+    """A space stands for any white space, so that a message may be aligned or wrapped."""
+    spaced = _SPACE_OUTSIDE_A_CLASS.sub(lambda match: match[1] or r"\s+", pattern)
+    return spaced.replace(DEVICE, _ADDRESS).encode()
+
+
+@functools.cache
+def load() -> Catalogue:
+    files = sorted((FOLDER / "signatures").glob("*.toml"))
+    tables = (tomllib.loads(file.read_text("utf-8")) for file in files)
+    return Catalogue.model_validate(
+        {
+            "causes": tomllib.loads((FOLDER / "causes.toml").read_text("utf-8")),
+            "signatures": [{"id": name, **entry} for table in tables for name, entry in table.items()],
+        }
+    )

@@ -1,0 +1,127 @@
+"""The answer, as `--json` prints it."""
+
+from collections.abc import Iterable
+from typing import Literal
+
+from remediate.model.findings import Finding, Severity
+from remediate.model.record import Record
+from remediate.offline.explain import narrowing, ranking
+from remediate.offline.explain.catalogue import Catalogue
+from remediate.offline.explain.narrowing import NodeState
+from remediate.offline.explain.ranking import LIKELY, UNKNOWN, Suspect
+from remediate.offline.explain.scanning import Line, Scan
+
+MOST_LINES = 4
+Verdict = Literal["node", "setup", "job", "undecided"]
+Confidence = Literal["certain", "likely", "possible"]
+SEVERITIES: dict[Confidence, Severity] = {"certain": "fault", "likely": "warning", "possible": "note"}
+HEADLINES = {
+    ("node", "certain"): "The node is at fault.",
+    ("node", "likely"): "The node is probably at fault; measure it to be sure.",
+    ("setup", "certain"): "The fault is in how the job is set up, not in the node's peer-to-peer path.",
+    (
+        "setup",
+        "likely",
+    ): "The fault is probably in how the job is set up, not in the node's peer-to-peer path.",
+    ("job", "certain"): "This is not your node.",
+    ("job", "likely"): "This is probably not your node.",
+}
+UNDECIDED = "This log cannot decide whether the node is to blame."
+
+
+class Quote(Record):
+    number: int
+    text: str
+
+
+class LogFinding(Finding):
+    """`evidence` can stand alone; `reason` and `lines` are its parts."""
+
+    title: str
+    confidence: Confidence
+    reason: str
+    lines: tuple[Quote, ...] = ()
+
+
+class Harmless(Record):
+    reason: str
+    lines: tuple[Quote, ...]
+
+
+class Explanation(Record):
+    findings: tuple[LogFinding, ...]
+    verdict: Verdict
+    summary: str
+    ruled_out: dict[str, str] = {}
+    harmless: tuple[Harmless, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+
+def explain(scan: Scan, catalogue: Catalogue, state: NodeState | None = None) -> Explanation:
+    clues = ranking.clues_in(scan, catalogue, state.gpus if state else frozenset())
+    suspects = ranking.suspects_from(clues, catalogue)
+    named = ranking.in_order(suspects)
+    excluded = (
+        narrowing.narrow(suspects, state, ranking.checks_that_settle(clues), catalogue) if state else {}
+    )
+    ranked = ranking.in_order(suspects) or [_nothing_left(scan, named)]
+    blames = catalogue.causes[ranked[0].cause].blames
+    confidence = _confidence(ranked[0])
+    verdict: Verdict = "undecided" if blames == "nothing" or confidence == "possible" else blames
+    summary = HEADLINES.get((verdict, confidence), UNDECIDED)
+    if verdict == "undecided" and state and state.failed:
+        verdict, summary = "node", "The node failed verification, but the cause is not settled."
+    elif scan.blank:
+        summary = "Without a log, this is only what the node's state suggests."
+    findings = [_finding(suspect, catalogue) for suspect in ranked]
+    if verdict != "node":
+        findings[0] = findings[0].model_copy(update={"evidence": f"{summary} {findings[0].evidence}"})
+    return Explanation(
+        findings=tuple(findings),
+        verdict=verdict,
+        summary=summary,
+        ruled_out={each.cause: excluded[each.cause] for each in named if each.cause in excluded},
+        harmless=tuple(
+            Harmless(reason=_sentence(clue.says), lines=_quotes(clue.lines[:1]))
+            for clue in clues
+            if clue.harmless
+        ),
+    )
+
+
+def _nothing_left(scan: Scan, named: list[Suspect]) -> Suspect:
+    if named:
+        reasons = [named[0].reasons[0], "but the node's state excludes the usual causes"]
+        return Suspect(UNKNOWN, reasons=reasons, lines=named[0].lines)
+    where = "the node's state" if scan.blank else "it"
+    return Suspect(UNKNOWN, reasons=[f"nothing in {where} points to a known cause, or accuses the node"])
+
+
+def _confidence(suspect: Suspect) -> Confidence:
+    return "certain" if suspect.certain else "likely" if suspect.score >= LIKELY else "possible"
+
+
+def _finding(suspect: Suspect, catalogue: Catalogue) -> LogFinding:
+    cause, confidence = catalogue.causes[suspect.cause], _confidence(suspect)
+    reason, lines = " ".join(map(_sentence, suspect.reasons)), _quotes(suspect.lines)
+    return LogFinding(
+        cause=suspect.cause,
+        title=cause.title,
+        confidence=confidence,
+        severity=SEVERITIES[confidence],
+        evidence=reason + "".join(f" [line {line.number}: {line.text}]" for line in lines),
+        reason=reason,
+        lines=lines,
+        next_step=suspect.next_step or cause.next_step,
+        cured=suspect.cured,
+    )
+
+
+def _quotes(lines: Iterable[Line]) -> tuple[Quote, ...]:
+    """The strongest come first and are kept; they are shown in the log's order."""
+    kept = list(dict.fromkeys(lines))[:MOST_LINES]
+    return tuple(Quote(number=line.number, text=line.text) for line in sorted(kept))
+
+
+def _sentence(text: str) -> str:
+    return f"{text[:1].upper()}{text[1:].rstrip('.')}."

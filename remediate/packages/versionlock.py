@@ -1,0 +1,101 @@
+"""dnf's version locks: a list of patterns for dnf 4, TOML for dnf 5. Pure."""
+
+import re
+import sys
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+from remediate.agent.packages.naming import Package
+from remediate.model.findings import Refused
+from remediate.model.package_state import LockFile
+from remediate.model.steps import Write
+from remediate.util.templates import render
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+LIST_ENTRY = re.compile(r"(?:\d+:)?(?P<name>.+?)(?:-(?P<version>(?:\d+:)?[\d*][^-]*(?:-[\d*][^-]*)?))?")
+
+
+class Lock:
+    """One entry, with its text, so that the others can be written back as they were."""
+
+    def __init__(self, text: str, name: str = "", exact: str | None = None, excludes: bool = False) -> None:
+        self.text, self.name, self.exact, self.excludes = text, name, exact, excludes
+
+    def governs(self, package: Package) -> bool:
+        return not self.excludes and fnmatchcase(package.name, self.name)
+
+    def fixes(self, package: Package) -> bool:
+        """Whether it allows this version, and no other."""
+        allowed = {package.version, package.version.partition(":")[2]}
+        return self.governs(package) and self.exact in allowed
+
+
+class Locks:
+    def __init__(self, file: LockFile) -> None:
+        self.file = file
+        self.is_toml = file.path.endswith(".toml")
+        self.entries = _read_toml(file) if self.is_toml else _read_list(file.text)
+
+    def govern(self, package: Package) -> bool:
+        return any(entry.governs(package) for entry in self.entries)
+
+    def hold(self, package: Package) -> bool:
+        """Entries add up, so one for a whole branch leaves the package free within it."""
+        entries = [entry for entry in self.entries if entry.governs(package)]
+        return self.file.plugin == "on" and bool(entries) and all(entry.fixes(package) for entry in entries)
+
+    def holding(self, packages: Sequence[Package], released: Sequence[Package] = ()) -> Write:
+        """Lock `packages` at their versions. Entries that allow other versions of them give way."""
+        kept = [
+            entry
+            for entry in self.entries
+            if all(entry.fixes(package) for package in packages if entry.governs(package))
+            and (any(map(entry.fixes, packages)) or not any(map(entry.governs, released)))
+        ]
+        text = "".join(entry.text for entry in kept)
+        loose = {(p.name, p.version) for p in packages if not any(entry.fixes(p) for entry in kept)}
+        text += "\n" if text and not text.endswith("\n") else ""
+        if self.is_toml:
+            # dnf writes an empty array when its last lock goes, and tables cannot be added to that.
+            text = re.sub(r"(?m)^packages\s*=\s*\[\s*\]\s*\n", "", text)
+            text = text if re.search(r"(?m)^version\s*=", text) else f'version = "1.0"\n{text}'
+        template = "versionlock.toml.j2" if self.is_toml else "versionlock.list.j2"
+        text += render(template, locks=sorted(loose))
+        return Write(path=self.file.path, content=text, replaces=self.file.text, merge="lines")
+
+
+def _read_list(text: str) -> list[Lock]:
+    entries = []
+    for chunk in text.splitlines(keepends=True):
+        pattern = chunk.strip()
+        parts = LIST_ENTRY.fullmatch(pattern.lstrip("!"))
+        if not parts or pattern.startswith("#"):
+            entries.append(Lock(chunk))
+            continue
+        exact = re.sub(r"\.(\*|x86_64|aarch64|noarch|i686)$", "", parts["version"] or "")
+        entries.append(Lock(chunk, parts["name"], exact, excludes=pattern.startswith("!")))
+    return entries
+
+
+def _read_toml(file: LockFile) -> list[Lock]:
+    head, *tables = re.split(r"(?m)^(?=[ \t]*\[\[packages\]\])", file.text)
+    try:
+        if tomllib.loads(head).get("packages"):
+            raise ValueError("its packages are not written as [[packages]] tables")
+        return [Lock(head), *(_table(text, tomllib.loads(text)["packages"][0]) for text in tables)]
+    except (ValueError, KeyError, TypeError) as error:
+        raise Refused(
+            "package-manager", f"cannot read {file.path}: {error}", "Check it with `dnf versionlock list`."
+        ) from None
+
+
+def _table(text: str, entry: dict[str, Any]) -> Lock:
+    conditions = entry.get("conditions", [])
+    exact = [c["value"] for c in conditions if (c["key"], c["comparator"]) == ("evr", "=")]
+    excludes = bool(conditions) and all(condition["comparator"] == "!=" for condition in conditions)
+    return Lock(text, entry["name"], next(iter(exact), None), excludes)

@@ -1,0 +1,146 @@
+"""From a snapshot and a goal to the changes that might be tried, in order. Pure."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+from remediate.boot.base import BootChain
+from remediate.boot.chains import editable_chain
+from remediate.fixes.base import Case, Change, Fix
+from remediate.model.cmdline import BootArguments
+from remediate.model.findings import Finding, Refused
+from remediate.model.record import Record
+from remediate.model.settings import Settings
+from remediate.model.snapshot import Snapshot
+from remediate.model.steps import Write
+from remediate.model.verification import Verification
+
+Ask = Callable[[str, dict[str, Any]], Any]
+FIX_SETTINGS = {"iommu", "acs", "nccl_profile", "nccl_env", "workarounds", "virtualization", "gpu_ids"}
+NO_FALLBACK = {
+    "expiring": "GRUB cannot write to its disk, so there is no automatic fallback at once: "
+    "a trial that cannot boot is retried until it lapses by the clock",
+    "none": "this boot chain has no one-shot boot, so there is no automatic fallback from a failed boot",
+}
+
+
+@dataclass(frozen=True)
+class Goal:
+    """`declared` fixes are always applied; the `ladder` is climbed only while verification fails."""
+
+    operation: str
+    declared: Sequence[Fix] = ()
+    ladder: Sequence[Fix] = ()
+    # A costly rung is kept only if a fresh boot fails without it, unless the user asked for that very fix.
+    rule_out_reboot: bool = True
+
+    def fingerprint(self, settings: Settings, *more: str) -> str:
+        relevant = settings.model_dump(include=FIX_SETTINGS | set(more))
+        return hashlib.sha256(
+            repr((tuple(self.declared), tuple(self.ladder), relevant)).encode()
+        ).hexdigest()[:16]
+
+
+class Proposals(Record):
+    changes: tuple[Change, ...] = ()
+    refusals: tuple[Finding, ...] = ()
+
+
+class PlannedChange(Record):
+    """A change as `--dry` shows it."""
+
+    fix: str
+    summary: str
+    declared: bool
+    cost: str
+    reboot: bool
+    actions: tuple[str, ...]
+    notes: tuple[str, ...]
+    files: dict[str, str | None]
+
+
+def propose(
+    fixes: Sequence[Fix],
+    snapshot: Snapshot,
+    settings: Settings,
+    verification: Verification | None = None,
+    ask: Ask | None = None,
+) -> Proposals:
+    changes, refusals = [], []
+    for fix in fixes:
+        try:
+            question = fix.question(snapshot, settings)
+            change = fix.propose(
+                Case(snapshot, settings, verification, ask(*question) if question and ask else None)
+            )
+            if change and change.arguments:
+                usable_chain(snapshot, settings).keep(change.arguments)  # either may refuse
+            changes += [change] if change else []
+        except Refused as refusal:
+            refusals.append(refusal.finding)
+    return Proposals(changes=tuple(changes), refusals=tuple(dict.fromkeys(refusals)))
+
+
+def by_evidence(rungs: Sequence[Change]) -> tuple[Change, ...]:
+    """A suspected rung moves ahead of the other costly ones."""
+    ordered = [rung for rung in rungs if not rung.suspected]
+    first_costly = next((index for index, rung in enumerate(ordered) if rung.cost != "none"), len(ordered))
+    return (*ordered[:first_costly], *(rung for rung in rungs if rung.suspected), *ordered[first_costly:])
+
+
+def usable_chain(snapshot: Snapshot, settings: Settings) -> BootChain:
+    chain = editable_chain(snapshot)
+    risk = fallback_risk(chain)
+    if risk and not settings.allow_no_fallback:
+        raise Refused(
+            "no-fallback",
+            risk,
+            "Make sure that you can reach its console, then set p2p_allow_no_fallback=true.",
+        )
+    if chain.foreign_one_shot():
+        raise Refused(
+            "foreign-one-shot",
+            f"someone has chosen {chain.foreign_one_shot()!r} for the next boot only",
+            "Let that boot happen, or cancel it, and run this again.",
+        )
+    return chain
+
+
+def fallback_risk(chain: BootChain) -> str | None:
+    unguarded = "without systemd, there is no automatic fallback from a trial that boots with no network"
+    return NO_FALLBACK.get(chain.fallback()) or (None if chain.snapshot.boot.systemd else unguarded)
+
+
+def merged_arguments(changes: Sequence[Change]) -> BootArguments:
+    return reduce(BootArguments.then, (change.arguments for change in changes), BootArguments())
+
+
+def describe(change: Change, snapshot: Snapshot, declared: bool) -> PlannedChange:
+    steps, actions, notes = list(change.steps), [], list(change.notes)
+    if change.arguments:
+        actions.append(f"kernel arguments: {change.arguments.describe()}")
+        try:
+            chain = editable_chain(snapshot)
+            steps += chain.keep(change.arguments)
+            notes += filter(None, [fallback_risk(chain)])
+            if chain.fallback() != "none":
+                actions.append(f"boot them once as a trial ({chain.name}); only if that verifies:")
+        except Refused as refusal:
+            notes.append(f"{refusal.finding.evidence}. {refusal.finding.next_step}")
+    if change.options:
+        actions.append(
+            f"measure {', '.join(option.name for option in change.options)}; for the fastest that passes:"
+        )
+        steps += change.options[0].steps
+    return PlannedChange(
+        fix=change.fix,
+        summary=change.summary,
+        declared=declared,
+        cost=change.cost,
+        reboot=change.needs_boot,
+        actions=(*actions, *(step.describe() for step in steps)),
+        notes=tuple(notes),
+        files={step.path: step.content for step in steps if isinstance(step, Write) and not change.options},
+    )

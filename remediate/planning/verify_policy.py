@@ -1,0 +1,109 @@
+"""Whether a node can be tested now, and what to ask of the verifier. Pure."""
+
+from typing import Any
+
+from remediate.model.findings import Finding
+from remediate.model.settings import Settings
+from remediate.model.snapshot import Snapshot
+from remediate.model.verification import Verification
+
+
+def busy(snapshot: Snapshot, settings: Settings) -> Finding | None:
+    jobs = snapshot.jobs(settings.gpu_ids)
+    if not jobs:
+        return None
+    named = [
+        f"{job.name or 'a process'} (pid {job.pid}, {job.user or 'unknown user'}) on {gpu.address}"
+        for gpu, job in jobs
+    ]
+    more = f" and {len(named) - 3} more" if len(named) > 3 else ""
+    return Finding(
+        cause="busy",
+        evidence=f"the GPUs are in use: {', '.join(named[:3])}{more}",
+        next_step="Run this again when the job has ended, or let it drain the node (p2p_drain).",
+        severity="warning",
+    )
+
+
+def obstacle(snapshot: Snapshot, settings: Settings) -> Finding | None:
+    """Why no check can run now."""
+    if snapshot.nvml.state == "hang":
+        return Finding(
+            cause="gpu-wedged",
+            evidence="the driver does not answer, so we cannot tell whether the GPUs are in use",
+            next_step="Reboot the node, then run this again.",
+        )
+    in_use = busy(snapshot, settings)
+    if in_use or settings.verify_command:
+        return in_use
+    gpus, present = snapshot.host_gpus(settings.gpu_ids), snapshot.gpus(settings.gpu_ids)
+    # Where the PCI tree shows no GPU at all, as under WSL, torch has the last word.
+    if len(gpus) < 2 and (present or settings.gpu_ids):
+        return Finding(
+            cause="too-few-gpus",
+            evidence=f"peer-to-peer needs two GPUs; the host has {len(gpus)}, "
+            f"and VMs have {len(present) - len(gpus)}",
+            next_step="Check p2p_gpu_ids and `lspci`. GPUs that belong to a VM are verified inside it.",
+        )
+    for gpu in gpus:
+        state = snapshot.nvml_gpu(gpu)
+        if state and state.mig_enabled:
+            return Finding(
+                cause="mig",
+                evidence=f"{gpu.address} is in MIG mode, which has no peer-to-peer",
+                next_step="Leave it out with p2p_gpu_ids, or turn MIG off with `nvidia-smi -mig 0`.",
+            )
+        if state and state.exclusive:
+            return Finding(
+                cause="gpu-exclusive",
+                evidence=f"{gpu.address} is in an exclusive compute mode; the checks need several processes",
+                next_step="Run `nvidia-smi -c DEFAULT` for the test.",
+            )
+    return None
+
+
+def not_run(snapshot: Snapshot, settings: Settings, reason: Finding) -> Verification:
+    return Verification(
+        result="unverified",
+        summary=reason.evidence,
+        cause=reason.cause,
+        next_step=reason.next_step,
+        gpus_present=len(snapshot.gpus(settings.gpu_ids)),
+    )
+
+
+def request(snapshot: Snapshot, settings: Settings, env: dict[str, str] | None = None) -> dict[str, Any]:
+    gpus = []
+    for device in snapshot.host_gpus(settings.gpu_ids):
+        state = snapshot.nvml_gpu(device)
+        gpus.append(
+            {
+                "address": device.address,
+                "uuid": state and state.uuid,
+                "name": (state and state.name) or device.id,
+                "link_gb_per_s": snapshot.tree.link_gb_per_s(device),
+                "display": bool(state and state.display),
+            }
+        )
+    asked = {
+        "python": list(settings.python) if isinstance(settings.python, tuple) else settings.python,
+        "user": settings.user,
+        "checks": settings.checks and list(settings.checks),
+        "site_command": settings.verify_command,
+        "site_command_seconds": settings.verify_timeout,
+        "stall_seconds": settings.stall_timeout,
+        "startup_seconds": settings.startup_timeout,
+        "gpus": gpus,
+        "gpus_present": len(snapshot.gpus(settings.gpu_ids)),
+        "env": env,
+    }
+    return {key: value for key, value in asked.items() if value}
+
+
+def regression(before: Verification, after: Verification) -> str | None:
+    """What a change took away that is not a plain failure: a check that ran, or a GPU under test."""
+    if after.result == "unverified" and before.checks_run - after.checks_run:
+        return f"a check that ran before no longer can: {after.summary}"
+    if after.result != "fail" and after.gpus_tested < before.gpus_tested:
+        return f"only {after.gpus_tested} of {before.gpus_tested} GPUs can still be tested"
+    return None

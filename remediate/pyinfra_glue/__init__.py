@@ -1,0 +1,1 @@
+"""Our operations, SSH, and every use of pyinfra's insides."""

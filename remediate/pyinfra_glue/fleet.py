@@ -1,0 +1,239 @@
+"""The nodes of one pyinfra run."""
+
+import contextlib
+import getpass
+import random
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Any, Literal
+
+import gevent
+from gevent.lock import BoundedSemaphore
+from pyinfra import logger
+from pyinfra.api import Host, State
+
+from remediate.engine import rollback, run_identity
+from remediate.engine.agent_client import Node, NodeError, Unreachable
+from remediate.engine.config import SettingsError, parse_settings
+from remediate.engine.node_report import node_report
+from remediate.engine.rollout import Rollout, Skipped
+from remediate.engine.session import NEXT_STEPS, Visit
+from remediate.engine.siblings import sibling_differences
+from remediate.fixes import install_torch
+from remediate.model.findings import Finding
+from remediate.model.settings import PREFIX, TEXT_SETTINGS, Settings, nodes_in
+from remediate.pyinfra_glue import jump_hosts
+from remediate.pyinfra_glue.transport import HostLink
+from remediate.report.model import Report
+from remediate.util.text import printable
+
+Mode = Literal["verify", "audit", "rollback"]
+PROBES_AT_ONCE = 64  # bounds the replies that the controller holds
+NOT_WORTH_RETRYING = (
+    "Authentication",
+    "SSH host key",
+    "Could not resolve",
+    "No such private key",
+    "StrictPolicy",
+)
+
+
+class Fleet:
+    def __init__(self, state: State, typed: Mapping[str, str], dry: bool = False, deploy: str = "") -> None:
+        """`typed` is `--data` as the user wrote it. Raises SettingsError before any node is contacted."""
+        self.state, self.dry, self.deploy = state, dry, deploy
+        self.typed = {key: text for key, text in typed.items() if key.removeprefix(PREFIX) in TEXT_SETTINGS}
+        self.run_id, self.started = run_identity.new_run_id(), time.time()
+        self.modes: set[Mode] = set()
+        self.compare_siblings = False
+        self.at_work: list[Visit] = []
+        self.when_idle: Callable[[], None] = lambda: None
+        self.arrived: set[Host] = set()
+        self.hosts = sorted(
+            (host for host in state.inventory if state.is_host_in_limit(host)), key=lambda h: h.name
+        )
+        settings = self._settings_of_all()
+        # Where hosts disagree about the whole fleet, the most careful wins.
+        everyone = list(settings.values()) or [Settings()]
+        self.rollout = Rollout(
+            max_down=min(nodes_in(each.max_down, len(everyone)) for each in everyone),
+            failure_budget=min(nodes_in(each.failure_budget, len(everyone)) for each in everyone),
+        )
+        self.report_path = next(
+            (each.report for each in everyone if each.report), Path(f"reports/{self.run_id}.json")
+        )
+        self.report_formats = everyone[0].report_formats
+        connecting = BoundedSemaphore(min(each.max_connecting for each in everyone))
+        self.links = {host: HostLink(host, connecting) for host in self.hosts}
+        self.visits = {host: self._visit(host, settings[host]) for host in self.hosts}
+        self.operations_seen = dict.fromkeys(self.hosts, 0)
+        if "_sudo_password" in typed:  # pyinfra would read 0123 as a number
+            for link in self.links.values():
+                link.password = typed["_sudo_password"]
+        self._sudo_password: str | None = None
+        self._probing = BoundedSemaphore(PROBES_AT_ONCE)
+        self._machines: dict[object, str] = {}
+        self._hops_known = False
+        self._surveying = BoundedSemaphore()
+        self._targets: dict[str, str | None] = {}
+
+    @property
+    def mode(self) -> Mode:
+        """What success means. An audit beside other operations does not excuse a node from passing."""
+        return "rollback" if "rollback" in self.modes else "audit" if self.modes == {"audit"} else "verify"
+
+    def settings_of(self, host: Host, defaults: Mapping[str, Any]) -> Settings:
+        return parse_settings({**defaults, **host.data.dict(), **self.typed})
+
+    def _settings_of_all(self) -> dict[Host, Settings]:
+        settings: dict[Host, Settings] = {}
+        mistakes: dict[str, list[str]] = {}
+        for host in self.hosts:
+            try:
+                settings[host] = self.settings_of(host, {})
+            except SettingsError as error:
+                for line in str(error).splitlines():
+                    mistakes.setdefault(line, []).append(host.name)
+        lines = [
+            line
+            if len(names) == len(self.hosts)
+            else f"{line} (on {', '.join(names[:3])}{', ...' * (len(names) > 3)})"
+            for line, names in mistakes.items()
+        ]
+        if lines:
+            raise SettingsError("\n".join(lines))
+        return settings
+
+    def _visit(self, host: Host, settings: Settings) -> Visit:
+        simulated = getattr(host.connector, "simulated", False)
+
+        def say(message: str) -> None:
+            logger.info("%s%s", host.print_prefix, printable(message))
+
+        role = "the controller's own machine" if self.links[host].is_local else None
+        return Visit(
+            host.name, Node(self.links[host]), settings, self.run_id, self.rollout, say, simulated, role
+        )
+
+    def connect(self, host: Host) -> None:
+        """Throttled and retried, since a jump host drops connections that come all at once."""
+        visit, link = self.visits[host], self.links[host]
+        for attempt in range(visit.settings.connect_retries + 1):
+            time.sleep(attempt * random.uniform(0.5, 1.5))
+            try:
+                return link.connect()
+            except Unreachable as error:
+                problem = str(error)
+            if "when reading a line" in problem:  # pyinfra asked whether to trust a key
+                problem = "SSH host key error (a jump host's key is not in known_hosts)"
+            if any(sign in problem for sign in NOT_WORTH_RETRYING):
+                break
+        return visit.stop("unreachable", _unreachable(problem))
+
+    def arrive(self, host: Host) -> Visit:
+        """The host's visit, with its first probe made."""
+        visit = self.visits[host]
+        self.arrived.add(host)
+        self._find_jump_hosts()
+        if visit.last_snapshot is None and not visit.ended:
+            with self._probing, visit.contained():
+                self._probe_as_root(host)
+        return visit
+
+    def _probe_as_root(self, host: Host) -> None:
+        try:
+            self.visits[host].probe()
+        except NodeError as error:
+            if "password is required" not in str(error) or not sys.stdin.isatty():
+                raise
+            if self._sudo_password is None:
+                self._sudo_password = getpass.getpass(
+                    f"sudo password for {host.name}, and any other that asks: "
+                )
+            self.links[host].password = self._sudo_password
+            self.visits[host].probe()
+
+    def _find_jump_hosts(self) -> None:
+        if self._hops_known:
+            return
+        self._hops_known = True
+        connections = {host: link.transport for host, link in self.links.items() if link.transport}
+        for host in jump_hosts.jump_hosts(connections):
+            self.visits[host].role = "a jump host for other nodes"
+
+    def prepare_to_change(self, visit: Visit) -> None:
+        """A lease keeps other runs off a node, but not this one under another of the node's names."""
+        snapshot = visit.snapshot
+        machine = (snapshot.boot_id or visit.name, snapshot.hostname)
+        first = self._machines.setdefault(machine, visit.name)
+        if first != visit.name:
+            raise Skipped(
+                Finding(
+                    cause="listed-twice",
+                    evidence=f"this is the same machine as {first}",
+                    next_step="Keep one of its names in the inventory.",
+                    severity="warning",
+                )
+            )
+        visit.node.secrets = install_torch.secrets(visit.settings)
+
+    @contextlib.contextmanager
+    def working_on(self, visit: Visit) -> Iterator[None]:
+        self.at_work.append(visit)
+        try:
+            with visit.contained():
+                yield
+        finally:
+            self.at_work = [other for other in self.at_work if other is not visit]
+            if not self.at_work:
+                self.when_idle()
+
+    def rollback_target(self, target: str) -> str | None:
+        """`last` is one run across the fleet, so every journal is read before any node is rolled back."""
+        with self._surveying:
+            if target not in self._targets:
+                reached = [host for host in self.hosts if host in self.state.activated_hosts]
+                gevent.joinall([gevent.spawn(self.arrive, host) for host in reached], raise_error=True)
+                snapshots = (visit.last_snapshot for visit in self.visits.values())
+                self._targets[target] = rollback.resolve(target, (s.journal for s in snapshots if s))
+        return self._targets[target]
+
+    def _concluded_visits(self) -> list[Visit]:
+        """Every node but those that someone's deploy reached and kept away from our operations."""
+        visits = []
+        for host, visit in self.visits.items():
+            reached = host in self.state.activated_hosts
+            if self.rollout.interrupted:
+                result = visit.last_snapshot if self.mode == "audit" else visit.verification
+                if not visit.ended and (result is None or any(other is visit for other in self.at_work)):
+                    with visit.contained():
+                        visit.check_interrupt()
+            elif reached and host not in self.arrived:
+                continue
+            elif not reached and not visit.ended:
+                visit.stop("unreachable", _unreachable("pyinfra could not connect"))
+            visits.append(visit)
+        return visits
+
+    def report(self) -> Report:
+        visits = self._concluded_visits()
+        if self.compare_siblings:
+            for visit, findings in sibling_differences(visits):
+                visit.note(*findings)
+        return Report(
+            run=self.run_id,
+            deploy=self.deploy,
+            mode=self.mode,
+            dry=self.dry,
+            interrupted=self.rollout.interrupted,
+            started=datetime.fromtimestamp(self.started, timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ"),
+            seconds=round(time.time() - self.started, 1),
+            nodes=tuple(node_report(visit, self.mode, self.dry) for visit in visits),
+        )
+
+
+def _unreachable(evidence: str) -> Finding:
+    return Finding(cause="unreachable", evidence=evidence, next_step=NEXT_STEPS["unreachable"])

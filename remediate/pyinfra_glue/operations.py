@@ -1,0 +1,258 @@
+"""The pyinfra operations. Each is a node's whole transaction: drain, apply, boot, verify, keep or undo.
+
+They take pyinfra's global arguments, such as `name`. Only `verified` ever fails a host.
+"""
+
+from collections.abc import Callable, Generator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pyinfra.api import FunctionCommand, Host, State, operation
+
+from remediate.engine import baseline, converge, drain, extension_locks, prerequisites, rollback
+from remediate.engine.config import SettingsError, parse_settings
+from remediate.engine.node_report import node_result
+from remediate.engine.session import Visit
+from remediate.fixes import declared as declared_fixes
+from remediate.fixes.base import Fix
+from remediate.model.findings import Refused
+from remediate.model.settings import PREFIX, Settings
+from remediate.planning.plan import Goal, PlannedChange
+from remediate.pyinfra_glue.patches import reject
+from remediate.pyinfra_glue.phases import declare, here, notice_other_operations, perform
+
+Commands = Generator[FunctionCommand, None, None]
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """This host's settings, as attributes without the `p2p_` prefix."""
+
+    settings: Settings
+
+    @property
+    def declared(self) -> tuple[Fix, ...]:
+        """The fixes that the settings ask for, whatever verification says."""
+        return declared_fixes.all_of(self.settings)
+
+    @property
+    def declared_but_for_hold(self) -> tuple[Fix, ...]:
+        """For a deploy that holds the driver only once it has passed."""
+        holds = self.settings.driver == "hold"
+        return declared_fixes.all_of(self.settings.model_copy(update={"driver": "keep"} if holds else {}))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.settings, name)
+
+
+def settings(**defaults: Any) -> Wanted:
+    """Read this host's settings. `defaults`, without the prefix, yield to the inventory and `--data`."""
+    fleet, host = here()
+    try:
+        fleet.visits[host].settings = fleet.settings_of(
+            host, {PREFIX + name: value for name, value in defaults.items()}
+        )
+    except SettingsError as error:
+        reject(str(error))
+    return Wanted(fleet.visits[host].settings)
+
+
+def repaired(declared: Sequence[Fix] = (), ladder: Sequence[Fix] = (), **pyinfra_arguments: Any) -> Any:
+    """Apply `declared`; while verification fails, find the least of `ladder` that makes it pass."""
+    return _reach(Goal("repaired", tuple(declared), tuple(ladder)), pyinfra_arguments)
+
+
+def kernel_args(args: Sequence[str] | None = None, iommu: str | None = None, **pyinfra_arguments: Any) -> Any:
+    """Boot with these arguments, and in passthrough mode if `iommu` says so. They default to the settings."""
+    wanted = _with(kernel_args=args, iommu=iommu)
+    return _reach(Goal("kernel_args", declared_fixes.kernel_args(wanted)), pyinfra_arguments)
+
+
+def acs(mode: str | None = None, override: str | None = None, **pyinfra_arguments: Any) -> Any:
+    """Clear ACS redirect as `p2p_acs` does, or split groups as `p2p_acs_override` does."""
+    wanted = _with(acs=mode, acs_override=override)
+    return _reach(Goal("acs", declared_fixes.acs(wanted), declared_fixes.acs_ladder()), pyinfra_arguments)
+
+
+def nccl_profile(
+    profile: str | None = None, env: Mapping[str, Any] | None = None, **pyinfra_arguments: Any
+) -> Any:
+    """Write an NCCL profile. With `auto`, measure them if NCCL fails, and write the fastest that passes."""
+    wanted = _with(nccl_profile=profile, nccl_env=env)
+    goal = Goal(
+        "nccl_profile", declared_fixes.nccl(wanted), declared_fixes.nccl_ladder(wanted), rule_out_reboot=False
+    )
+    return _reach(goal, pyinfra_arguments)
+
+
+def driver_pinned(driver: str | None = None, only_if_passing: bool = False, **pyinfra_arguments: Any) -> Any:
+    """Hold the driver's packages, after installing the branch or version that `driver` names."""
+    goal = Goal("driver_pinned", declared_fixes.driver(_with(driver=driver)))
+    return _reach(goal, pyinfra_arguments, only_if_passing)
+
+
+def verifier_installed(**pyinfra_arguments: Any) -> Any:
+    """Where `p2p_install_torch` is set and the node has no torch, install an environment of our own."""
+    return _reach(Goal("verifier_installed", declared_fixes.verifier(_with())), pyinfra_arguments)
+
+
+def _with(**overrides: Any) -> Settings:
+    fleet, host = here()
+    given = {name: value for name, value in overrides.items() if value is not None}
+    current = fleet.visits[host].settings.model_dump(exclude_defaults=True)
+    try:
+        return parse_settings({PREFIX + name: value for name, value in {**current, **given}.items()})
+    except SettingsError as error:
+        reject(str(error))
+
+
+def _add(body: Callable[..., Any], name: str, pyinfra_arguments: dict[str, Any], *arguments: Any) -> Any:
+    return body(*arguments, **{"name": name, **pyinfra_arguments})
+
+
+def _reach(goal: Goal, pyinfra_arguments: dict[str, Any], only_if_passing: bool = False) -> Any:
+    declare(lambda visit: converge.preview(visit, goal))
+    return _add(_reached, f"p2p.{goal.operation}", pyinfra_arguments, goal, only_if_passing)
+
+
+@operation()
+def _reached(goal: Goal, only_if_passing: bool) -> Commands:
+    def has_work(visit: Visit) -> bool:
+        return (not only_if_passing or _passes(visit)) and converge.has_work(visit, goal)
+
+    yield from perform(
+        goal.operation,
+        lambda visit: converge.change_is_likely(visit, goal),
+        has_work,
+        lambda visit: converge.converge(visit, goal),
+    )
+
+
+def _passes(visit: Visit) -> bool:
+    drain.measured(visit)
+    return node_result(visit) == "pass"
+
+
+def rolled_back(to: str | None = None, **pyinfra_arguments: Any) -> Any:
+    """Undo the `last` run, a run or a change by its id, or everything back to the `original`."""
+    fleet, _ = here()
+    try:
+        target = fleet.rollback_target(_with(rollback_to=to).rollback_to)
+    except Refused as refusal:
+        reject(f"{refusal.finding.evidence}. {refusal.finding.next_step}")
+    declare(lambda visit: rollback.preview(visit, target), "rollback")
+    return _add(_rolled_back, "p2p.rolled_back", pyinfra_arguments, target)
+
+
+@operation()
+def _rolled_back(target: str | None) -> Commands:
+    def has_work(visit: Visit) -> bool:
+        return rollback.has_work(visit, target)
+
+    yield from perform("rollback", has_work, has_work, lambda visit: rollback.roll_back(visit, target))
+
+
+def inspected(**pyinfra_arguments: Any) -> Any:
+    """Check what a new node needs before it is worked on, and compare it with its siblings at the end."""
+    here()[0].compare_siblings = True
+    declare(prerequisites.inspect)
+    return _add(_inspected, "p2p.inspected", pyinfra_arguments)
+
+
+@operation()
+def _inspected() -> Commands:
+    yield from perform("inspected", lambda _: False, prerequisites.inspect, lambda _: None)
+
+
+def baseline_recorded(**pyinfra_arguments: Any) -> Any:
+    """Record a passing node's state on the node, for `audited` to compare with."""
+    declare(baseline.preview)
+    return _add(_baseline_recorded, "p2p.baseline_recorded", pyinfra_arguments)
+
+
+@operation()
+def _baseline_recorded() -> Commands:
+    yield from perform(
+        "baseline_recorded",
+        lambda visit: visit.snapshot.baseline is None,
+        lambda visit: _passes(visit) and baseline.is_outdated(visit),
+        baseline.record,
+    )
+
+
+def audited(**pyinfra_arguments: Any) -> Any:
+    """Findings, and drift from the baseline and the settings. One probe; nothing runs on the GPUs."""
+    here()[0].compare_siblings = True
+    declare(baseline.audit, "audit")
+    return _add(_audited, "p2p.audited", pyinfra_arguments)
+
+
+@operation()
+def _audited() -> Commands:
+    yield from perform("audited", lambda _: False, baseline.audit, lambda _: None)
+
+
+def stale_locks_removed(**pyinfra_arguments: Any) -> Any:
+    """Where `p2p_remove_stale_locks` is set, delete the torch extension locks that no build can own."""
+    declare(_plan_lock_removal)
+    return _add(_stale_locks_removed, "p2p.stale_locks_removed", pyinfra_arguments)
+
+
+@operation()
+def _stale_locks_removed() -> Commands:
+    def has_work(visit: Visit) -> bool:
+        return bool(_locks_to_remove(visit))
+
+    yield from perform("stale_locks_removed", has_work, has_work, _remove_locks)
+
+
+def _locks_to_remove(visit: Visit) -> list[str]:
+    locks = visit.snapshot.extension_locks if visit.settings.remove_stale_locks else ()
+    return [lock.path for lock in locks if lock.removable]
+
+
+def _plan_lock_removal(visit: Visit) -> None:
+    actions = tuple(f"remove {path}" for path in _locks_to_remove(visit))
+    if actions:
+        visit.plan.append(
+            PlannedChange(
+                fix="extension-locks",
+                summary="remove stale extension locks",
+                declared=True,
+                cost="none",
+                reboot=False,
+                actions=actions,
+                notes=("A rollback does not bring them back.",),
+                files={},
+            )
+        )
+
+
+def _remove_locks(visit: Visit) -> None:
+    """No job can be using one, so this needs neither a drain nor a turn."""
+    visit.check_interrupt()
+    visit.note(*extension_locks.remove_stale(visit.node, visit.snapshot))
+    visit.probe()
+
+
+def verified(must_pass: bool = True, **pyinfra_arguments: Any) -> Any:
+    """Measure, unless a measurement is still current, and fail the host if it does not pass."""
+    declare(lambda _: False)
+    return _add(_verified, "p2p.verified", pyinfra_arguments, must_pass)
+
+
+@operation()
+def _verified(must_pass: bool) -> Commands:
+    fleet, host = here()
+    if not fleet.state.is_executing:
+        return
+    visit = fleet.visits[host]
+    notice_other_operations(fleet, host)
+    with fleet.working_on(visit):
+        converge.verify_at_end(visit)
+    if visit.fell_short or (must_pass and node_result(visit) != "pass"):
+        yield FunctionCommand(_fail, (), {})
+
+
+def _fail(state: State, host: Host) -> bool:
+    return False

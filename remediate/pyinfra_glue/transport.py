@@ -1,0 +1,191 @@
+"""How the agent is started as root on a pyinfra host. Elevation is decided here and nowhere else."""
+
+import contextlib
+import logging
+import shlex
+import socket
+import subprocess
+from collections.abc import Callable
+
+import gevent
+from gevent.lock import BoundedSemaphore
+from paramiko import Channel, SSHException, Transport
+from pyinfra.api import Host, StringCommand
+from pyinfra.api.exceptions import PyinfraError
+from pyinfra.connectors.local import LocalConnector
+from pyinfra.connectors.ssh import SSHConnector
+from pyinfra.connectors.util import clear_askpass_cache
+
+from remediate.agent.bundle import BOOTSTRAP
+from remediate.engine.agent_client import REPLY_LIMIT, Unreachable
+from remediate.pyinfra_glue import jump_hosts
+
+# The first line of input is the sudo password, or empty, so that no process list shows it.
+# A wrong one is offered only once, since a few failures lock an account.
+_SCRIPT = f"""
+PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
+fail() {{ echo "remediate-$1" >&2; exit 1; }}
+IFS= read -r secret
+for name in /usr/bin/python3 python3 {" ".join(f"python3.{minor}" for minor in range(14, 7, -1))}; do
+  python=$(command -v $name) || continue
+  case $(readlink -f "$python") in
+    *python3.[89]|*python3.[1-9][0-9]) break;;
+    *) "$python" -I -S -c "import sys;sys.exit(sys.version_info<(3,8))" </dev/null && break;;
+  esac
+  python=
+done
+[ -n "$python" ] || fail "no-python: the node has no Python 3.8 or later"
+set -- "$python" -I -S -c {shlex.quote(BOOTSTRAP)} "$SSH_CONNECTION"
+[ "$(id -u)" = 0 ] && exec "$@"
+command -v sudo >/dev/null || fail "no-root: the login is not root, and there is no sudo"
+[ -n "$secret" ] || exec sudo -n "$@"
+printf "%s\\n" "$secret" | sudo -S -k -p "" true || fail "no-root: sudo refused the password, or this user"
+{{ printf "%s\\n" "$secret"; cat; }} | sudo -S -k -p "" "$@"
+"""
+# On one line, as the login shell may be csh or fish.
+AGENT_SCRIPT = " ".join(
+    line.strip() if line.endswith((" do", " in", ";;")) else line.strip() + ";"
+    for line in _SCRIPT.strip().splitlines()
+)
+KEEPALIVE_SECONDS = 15
+# A peer may be silent for this many of pyinfra's CONNECT_TIMEOUT, which is 10 s unless config.py sets it.
+PATIENCE = 6
+NETWORK_ERRORS = (OSError, EOFError, SSHException)
+# With no handler, Python prints paramiko's traceback for each poll of a booting node. We report the error.
+logging.getLogger("paramiko").addHandler(logging.NullHandler())
+
+
+class HostLink:
+    def __init__(self, host: Host, connecting: BoundedSemaphore | None = None) -> None:
+        self.host = host
+        self.connecting = connecting or contextlib.nullcontext()
+        self.password = host.data.get("_sudo_password") or host.state.config.SUDO_PASSWORD or ""
+        self.silence_limit = PATIENCE * (host.state.config.CONNECT_TIMEOUT or 10)
+        self._dropped = False
+
+    @property
+    def is_local(self) -> bool:
+        return isinstance(self.host.connector, LocalConnector)
+
+    @property
+    def transport(self) -> Transport | None:
+        client = self.host.connector.client if isinstance(self.host.connector, SSHConnector) else None
+        return client.get_transport() if client else None
+
+    def exchange(self, program: str, timeout: float) -> tuple[str, str]:
+        stdin = f"{self.password}\n{program}"
+        try:
+            with gevent.Timeout(timeout, Unreachable(f"no answer within {timeout:.0f} s")):
+                if isinstance(self.host.connector, SSHConnector):
+                    return self._over_ssh(stdin.encode())
+                if self.is_local:
+                    return _locally(stdin.encode())
+                _, output = self.host.run_shell_command(StringCommand(AGENT_SCRIPT), _stdin=stdin)
+                return output.stdout, output.stderr
+        except (Unreachable, *NETWORK_ERRORS) as error:
+            self.drop()
+            if isinstance(error, Unreachable):
+                raise
+            raise Unreachable(f"the connection was lost: {str(error) or type(error).__name__}") from None
+
+    def _over_ssh(self, stdin: bytes) -> tuple[str, str]:
+        """On a channel of our own, because pyinfra reads replies of any size into memory."""
+        channel = self._open_channel()
+        transport = channel.get_transport()
+        helpers = [gevent.spawn(self._watch, transport)]
+        try:
+            channel.set_combine_stderr(True)
+            channel.exec_command(f"sh -c {shlex.quote(AGENT_SCRIPT)}")
+            helpers.append(gevent.spawn(_feed, channel, stdin))
+            output = _read_bounded(channel.recv)
+            if len(output) <= REPLY_LIMIT and channel.recv_exit_status() == -1 and not transport.is_active():
+                raise EOFError("it closed before the reply")
+        except NETWORK_ERRORS:
+            if helpers[0].value:
+                raise Unreachable(f"it has been silent for {self.silence_limit:.0f} s") from None
+            raise
+        finally:
+            gevent.killall(helpers)
+        with contextlib.suppress(*NETWORK_ERRORS):
+            channel.close()
+        return output, ""
+
+    def _open_channel(self) -> Channel:
+        """A connection may die while its node waits for hours. Nothing is sent yet, so a new one will do."""
+        if self._dropped:
+            raise Unreachable("the connection is closed")
+        try:
+            return self._open_session()
+        except NETWORK_ERRORS:
+            self.reconnect()
+            return self._open_session()
+
+    def _open_session(self) -> Channel:
+        if self.transport is None:
+            raise EOFError
+        self.transport.set_keepalive(KEEPALIVE_SECONDS)
+        return self.transport.open_session(timeout=self.silence_limit)
+
+    def _watch(self, transport: Transport) -> bool:
+        """Cut off a peer that stops answering. paramiko's own keepalives expect no answer."""
+        with contextlib.suppress(*NETWORK_ERRORS):
+            while transport.is_active():
+                gevent.sleep(self.silence_limit / 4)
+                with gevent.Timeout(self.silence_limit, False):
+                    transport.global_request("keepalive@openssh.com")
+                    continue
+                gevent.spawn(jump_hosts.close, transport)
+                return True
+        return False
+
+    def connect(self) -> None:
+        """The first time, through pyinfra, which then counts the host as connected."""
+        self._connect(lambda: self.host.connect(show_errors=False, raise_exceptions=True))
+
+    def reconnect(self) -> None:
+        self.drop()
+        self._connect(self.host.connector.connect)
+
+    def _connect(self, attempt: Callable[[], None]) -> None:
+        jump_hosts.close_those_that_lead_nowhere()
+        try:
+            with (
+                self.connecting,
+                gevent.Timeout(self.silence_limit, TimeoutError("no answer when connecting")),
+            ):
+                attempt()
+        except (PyinfraError, ValueError, *NETWORK_ERRORS) as error:
+            self.drop()
+            raise Unreachable(str(error)) from None
+        self._dropped = False
+        for hop in jump_hosts.route(self.transport):
+            # paramiko wakes ten times a second for each connection, which swamps a large fleet's controller.
+            if isinstance(hop.sock, socket.socket):
+                hop.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            if isinstance(hop.sock, socket.socket | Channel):
+                hop.sock.settimeout(KEEPALIVE_SECONDS / 3)
+
+    def drop(self) -> None:
+        """Close the connection and its hops without a word to the peer, which may be frozen."""
+        self._dropped = True
+        clear_askpass_cache(self.host)
+        jump_hosts.close(self.transport)
+        self.host.connector.disconnect()
+
+
+def _feed(channel: Channel, data: bytes) -> None:
+    with contextlib.suppress(*NETWORK_ERRORS):  # it stopped reading; its output says why
+        channel.sendall(data)
+        channel.shutdown_write()
+
+
+def _read_bounded(receive: Callable[[int], bytes]) -> str:
+    output = bytearray()
+    while len(output) <= REPLY_LIMIT and (chunk := receive(1 << 16)):
+        output += chunk
+    return output.decode("latin-1")  # a reply is ASCII, and the limit counts bytes
+
+
+def _locally(stdin: bytes) -> tuple[str, str]:
+    done = subprocess.run(["sh", "-c", AGENT_SCRIPT], input=stdin, capture_output=True)
+    return done.stdout.decode("latin-1"), done.stderr.decode("utf-8", "replace")

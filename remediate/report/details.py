@@ -1,0 +1,162 @@
+"""What there is to say about a node, as labelled entries for the terminal, JUnit and the page."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from remediate.model.findings import Finding
+from remediate.model.verification import BROKEN, Verification
+from remediate.planning.plan import PlannedChange
+from remediate.report import status
+from remediate.report.model import ChangeRecord, NodeReport, Report
+from remediate.report.status import Tone
+
+STAGED = "reboot-pending"
+PAIRS_NAMED = 12
+FILE_LINES = 16
+COSTS = {"none": "no cost", "isolation": "costs isolation", "bandwidth": "costs bandwidth"}
+SEVERITY_TONES: dict[str, Tone] = {"fault": "bad", "warning": "warn", "note": "plain"}
+
+
+class Entry(NamedTuple):
+    label: str  # empty where it continues the entry above
+    text: str
+    tone: Tone = "plain"
+    varies: bool = False  # its numbers differ between nodes that are otherwise alike
+    depth: int = 0
+
+
+def of_node(node: NodeReport, report: Report) -> list[Entry]:
+    entries = []
+    # A staged repair has overtaken the advice of the other findings, so its own comes first.
+    for finding in node.findings:
+        if finding.cause == STAGED:
+            entries += [Entry("waiting", finding.evidence, "warn"), Entry("next step", finding.next_step)]
+    if status.was_attempted(node.verification):
+        said = {finding.evidence for finding in status.open_findings(node)}
+        entries += [entry for entry in of_verification(node.verification) if entry.text not in said]
+    if node.verification_before and node.verification_before.result != node.verification.result:
+        before = node.verification_before
+        entries.append(Entry("before", f"{before.result}: {before.summary}", varies=True))
+    entries += _of_findings_on(node)
+    entries += _of_attempts(node)
+    for change in node.changes:
+        entries += _of_change("undone" if change.state == "undone" else "changed", change)
+    if report.dry and report.mode == "rollback":
+        for index, change in enumerate(reversed(node.history)):
+            text = f"{change.id} ({change.state}): {change.summary}"
+            entries.append(Entry("" if index else "history", text))
+    return entries + of_plan(node.plan)
+
+
+def of_verification(result: Verification) -> list[Entry]:
+    label = "unverified" if result.result == "unverified" else "measured"
+    entries = [Entry(label, result.summary or result.result, status.RESULT_TONES[result.result], True)]
+    for trouble in (*BROKEN, "slow"):
+        pairs = [pair for pair in result.pairs if pair.status == trouble]
+        if pairs:
+            named = ", ".join(f"{pair.source}->{pair.destination}" for pair in pairs[:PAIRS_NAMED])
+            more = f" and {len(pairs) - PAIRS_NAMED} more" * (len(pairs) > PAIRS_NAMED)
+            why = f": {pairs[0].detail}" if trouble == "slow" and pairs[0].detail else ""
+            tone: Tone = "bad" if trouble in BROKEN else "warn"
+            entries.append(Entry(trouble, f"GPU {named}{more}{why}", tone, True))
+    if result.runner or result.gpus_present:
+        entries.append(Entry("tested", _what_ran(result)))
+    entries += [Entry("bandwidth", figures, varies=True) for figures in [_bandwidth(result)] if figures]
+    return entries + [Entry("warning", warning, "warn", True) for warning in result.warnings]
+
+
+def _what_ran(result: Verification) -> str:
+    offered = sum(pair.p2p is True for pair in result.pairs)
+    p2p = {
+        "yes": "P2P offered",
+        "no": "P2P not offered",
+        "some": f"P2P offered on {offered} of {len(result.pairs)} pairs",
+        "": "P2P unknown" * bool(result.gpus_tested),
+    }[status.p2p_offered(result)]
+    by_site = any(check.name == "site_command" for check in result.checks)
+    runner = f"the site's command `{result.runner}`" if by_site else result.runner
+    runner = runner and f"by {runner}" + f" as {result.user}" * bool(result.user)
+    return ", ".join(filter(None, [f"{result.gpus_tested} of {result.gpus_present} GPUs", p2p, runner]))
+
+
+def _bandwidth(result: Verification) -> str:
+    timed = [(pair.gb_per_s, pair.link_gb_per_s) for pair in result.pairs if pair.gb_per_s]
+    figures = []
+    if timed:
+        speed, link = min(timed, key=lambda figure: figure[0])
+        share = f" ({speed / link:.0%} of link)" if link else ""
+        figures.append(f"slowest copy {speed:.1f} GB/s{share}")
+    if result.collective_gb_per_s:
+        figures.append(f"all_reduce {result.collective_gb_per_s:.1f} GB/s")
+    return ", ".join(figures)
+
+
+def _of_findings_on(node: NodeReport) -> list[Entry]:
+    found = [finding for finding in status.open_findings(node) if finding.cause != STAGED]
+    entries = of_findings([*found, *(finding for finding in node.findings if finding.cured)])
+    if node.result == "fail" and all(finding.severity == "note" for finding in found):
+        return [
+            Entry("likely cause", "unknown: no finding explains this", "bad"),
+            Entry("next step", node.verification.next_step or "Run deploy/fix_p2p.py."),
+            *entries,
+        ]
+    if node.result == "fail":
+        entries[0] = entries[0]._replace(label="likely cause", tone="bad")
+    return entries
+
+
+def of_findings(findings: Sequence[Finding]) -> list[Entry]:
+    entries = []
+    for finding in findings:
+        text = f"{finding.cause}: {finding.evidence}"
+        if finding.cured:  # its next step has been taken
+            entries.append(Entry("cured", text, "good", True))
+            continue
+        label: str = finding.severity
+        if finding.cause in ("drift", "workaround"):
+            label, text = finding.cause, finding.evidence
+        step = Entry("next step", finding.next_step, varies=True)
+        if entries[-1:] == [step]:  # a run of findings with one remedy names it once
+            entries.pop()
+        entries.append(Entry(label, text, SEVERITY_TONES[finding.severity], True))
+        entries += [step] * bool(finding.next_step)
+    return entries
+
+
+def _of_attempts(node: NodeReport) -> Iterator[Entry]:
+    # The first measurement of an untouched node is not an attempt at anything.
+    attempts = [a for a in node.tried if a.fixes or a.fresh_boot or a.verdict == "broken"]
+    declared = bool(node.tried) and node.tried[0] in attempts and not node.tried[0].fixes
+    for number, attempt in enumerate(attempts, 1):
+        what = " + ".join(attempt.fixes) or ("the declared changes" if declared else "a plain reboot")
+        why = f" ({attempt.detail})" if attempt.verdict in ("broken", "unverified") and attempt.detail else ""
+        yield Entry("tried" * (number == 1), f"{number}. {what}: {attempt.verdict}{why}", varies=True)
+
+
+def _of_change(label: str, change: ChangeRecord) -> Iterator[Entry]:
+    yield Entry(label, change.summary)
+    if change.paths:
+        yield Entry("", f"- in {', '.join(change.paths)}")
+    yield Entry("", f"- id {change.id}")
+
+
+def of_plan(changes: Sequence[PlannedChange]) -> list[Entry]:
+    entries, previous = [], None
+    for number, change in enumerate(changes, 1):
+        label = "would do" if change.declared else "if it fails"
+        price = f"{COSTS.get(change.cost, change.cost)}, {'needs a reboot' if change.reboot else 'no reboot'}"
+        tone: Tone = "plain" if change.cost == "none" else "warn"
+        entries.append(Entry(label * (label != previous), f"{number}. {change.summary} ({price})", tone))
+        previous = label
+        for action in change.actions:
+            entries.append(Entry("", f"- {action}", depth=1))
+            # A boot loader's files say no more than the arguments above them, at far greater length.
+            content = None if change.reboot else change.files.get(action.partition(" ")[2])
+            entries += [Entry("", f"| {line}", depth=2) for line in _gist(content or "")]
+        entries += [Entry("", f"note: {note}", depth=1) for note in change.notes]
+    return entries
+
+
+def _gist(content: str) -> list[str]:
+    lines = [line for line in content.splitlines() if line.strip() and not line.lstrip().startswith("#")]
+    return lines if len(lines) <= FILE_LINES else [f"({len(lines)} lines, which the JSON report has)"]

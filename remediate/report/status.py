@@ -1,0 +1,172 @@
+"""How a node and the fleet stand. Every format takes its judgements and their words from here."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Literal, get_args
+
+from remediate.model.findings import SEVERITIES, Finding
+from remediate.model.verification import Result, Verification
+from remediate.report.hostlist import natural
+from remediate.report.model import NodeReport, Outcome, Report
+from remediate.util.text import counted
+
+Tone = Literal["bad", "warn", "good", "plain"]
+TONES: tuple[Tone, ...] = get_args(Tone)
+RESULT_TONES: dict[Result, Tone] = {"fail": "bad", "unverified": "warn", "pass": "good"}
+
+
+def measures(report: Report) -> bool:
+    """Whether the run was meant to put the GPUs to the test."""
+    return not report.dry and report.mode != "audit"
+
+
+def takes_jobs(node: NodeReport) -> bool:
+    return node.result == "pass" and node.succeeded
+
+
+def was_attempted(result: Verification) -> bool:
+    return result.result != "unverified" or bool(result.cause or result.checks or result.runner)
+
+
+def open_findings(node: NodeReport) -> list[Finding]:
+    """Likeliest first, with the verifier's own reason for not running where no finding repeats it."""
+    found, result = [finding for finding in node.findings if not finding.cured], node.verification
+    if result.cause and all(finding.cause != result.cause for finding in found):
+        reason = Finding(
+            cause=result.cause, evidence=result.summary, next_step=result.next_step, severity="warning"
+        )
+        found.insert(0, reason)
+    return sorted(found, key=lambda finding: SEVERITIES.index(finding.severity))
+
+
+def main_finding(node: NodeReport) -> Finding | None:
+    return next((finding for finding in open_findings(node) if finding.severity != "note"), None)
+
+
+def needs_attention(node: NodeReport) -> bool:
+    return not node.succeeded or node.result == "fail"
+
+
+def tone(node: NodeReport) -> Tone:
+    finding = main_finding(node)
+    at_fault = finding is not None and finding.severity == "fault"
+    if not node.succeeded:
+        stopped = node.result == "fail" or node.outcome == "unreachable"
+        return "bad" if stopped or (at_fault and not was_attempted(node.verification)) else "warn"
+    if node.result == "fail" or node.outcome == "workaround" or at_fault:
+        return "warn"
+    return "good" if node.result == "pass" else "plain"
+
+
+def worst_first(nodes: Sequence[NodeReport]) -> list[NodeReport]:
+    return sorted(
+        nodes,
+        key=lambda node: (
+            node.succeeded,
+            node.result != "fail",
+            TONES.index(tone(node)),
+            node.outcome == "unchanged",
+            node.outcome,
+            node.result != "pass" and main_finding(node) is None,
+            natural(node.name),
+        ),
+    )
+
+
+def verdict(node: NodeReport, report: Report) -> str:
+    if measures(report) or node.outcome != "unchanged":
+        return f"{node.result}, {node.outcome}"
+    return planned(node, " if verification fails") if report.dry else audited(node)
+
+
+def planned(node: NodeReport, condition: str = "") -> str:
+    certain = sum(change.declared for change in node.plan)
+    possible = len(node.plan) - certain
+    parts = [counted(certain, "change")] * bool(certain) + [f"{possible} to try{condition}"] * bool(possible)
+    return ", ".join(parts) or "no changes"
+
+
+def audited(node: NodeReport) -> str:
+    if node.outcome != "unchanged":
+        return node.outcome
+    found = open_findings(node)
+    faults = {"drift" if f.cause == "drift" else "fault" for f in found if f.severity == "fault"}
+    if faults:
+        return ", ".join(sorted(faults, reverse=True))
+    if not node.succeeded:
+        return "incomplete"
+    return "warning" if main_finding(node) else "clean"
+
+
+def coverage(result: Verification) -> str:
+    return f"{result.gpus_tested} of {result.gpus_present}" if result.gpus_present else ""
+
+
+def p2p_offered(result: Verification) -> str:
+    """yes, no, some, or nothing where the driver was not asked."""
+    answers = {pair.p2p for pair in result.pairs if pair.p2p is not None}
+    return "" if not answers else "some" if len(answers) > 1 else "yes" if answers.pop() else "no"
+
+
+def stand_in(node: NodeReport) -> str | None:
+    return node.verification.stand_in or (node.verification_before or node.verification).stand_in
+
+
+def marks(node: NodeReport) -> list[str]:
+    return ["simulated"] * node.simulated + ["stand-in GPUs"] * bool(stand_in(node))
+
+
+def title(report: Report) -> str:
+    parts = [report.deploy or "remediate", "--dry" * report.dry, report.run and f"(run {report.run})"]
+    return " ".join(filter(None, parts))
+
+
+def headline(report: Report) -> str:
+    nodes, total = report.nodes, counted(len(report.nodes), "node")
+    succeeded = sum(node.succeeded for node in nodes)
+    if report.dry:
+        return f"Dry run: {sum(bool(node.plan) for node in nodes)} of {total} might be changed."
+    if report.mode == "audit":
+        return f"No fault or drift on {succeeded} of {total}."
+    ready = sum(map(takes_jobs, nodes))
+    if report.mode == "rollback":
+        return f"{succeeded} of {total} restored; {ready} can take jobs."
+    return f"{ready} of {total} can take jobs."
+
+
+def tally(report: Report) -> list[str]:
+    results = Counter(node.result for node in report.nodes)
+    outcomes = Counter(node.outcome for node in report.nodes)
+    parts = [", ".join(f"{outcomes[name]} {name}" for name in get_args(Outcome) if outcomes[name])]
+    if measures(report):
+        parts.insert(0, ", ".join(f"{results[name]} {name}" for name in get_args(Result) if results[name]))
+        parts.append(counted(sum(node.reboots for node in report.nodes), "reboot"))
+    return [*filter(None, parts), duration(report.seconds)]
+
+
+def duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.0f} s" if seconds >= 10 else f"{seconds:.1f} s"
+    hours, minutes = divmod(round(seconds / 60), 60)
+    return f"{hours} h {minutes} min" if hours else f"{minutes} min"
+
+
+def caveats(report: Report) -> list[str]:
+    """What a reader must know before trusting the figures."""
+    said = []
+    if report.interrupted:
+        said.append("The run was interrupted. Run the same command to resume.")
+    if not measures(report):
+        said.append("Nothing was changed, and nothing ran on the GPUs, so no node is verified.")
+    simulated = sum(node.simulated for node in report.nodes)
+    if simulated:
+        said.append(f"{_share(simulated, report)} simulated, not real hardware.")
+    for name, number in Counter(filter(None, map(stand_in, report.nodes))).items():
+        said.append(f"{_share(number, report)} tested on a stand-in for GPUs: {name}.")
+    return said
+
+
+def _share(number: int, report: Report) -> str:
+    if number == len(report.nodes):
+        return "This node is" if number == 1 else f"All {number} nodes are"
+    return f"{number} of {len(report.nodes)} nodes {'is' if number == 1 else 'are'}"

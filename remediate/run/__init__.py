@@ -1,1 +1,0 @@
-"""One run of pyinfra: its nodes, its rollout, and its report."""

@@ -1,0 +1,115 @@
+"""Simulated fleets for the real `pyinfra` command. Their inventories import this to watch the nodes."""
+
+import json
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+from remediate.agent import lease
+from remediate.sim.catalogue import MACHINES
+from remediate.sim.node import SimNode
+from tests.harness import ROOT, Deployed, pyinfra_command
+
+SETTINGS = {
+    "p2p_reboot": True,
+    "p2p_verify_command": "dma-check",
+    "p2p_reboot_timeout": 1,
+    "p2p_report_formats": "json",
+}
+BROKEN = MACHINES["healthy"].but(arguments="quiet", translation_fault="zeros")
+INCURABLE = BROKEN.but(bad_card=1)
+HEALTHY = MACHINES["healthy"]
+INVENTORY = """
+import sys
+sys.path.insert(0, {root!r})
+from tests import lab
+lab.watch_reboots()
+nodes = {nodes!r}
+"""
+
+
+def watch_reboots():
+    """At each reboot, log the nodes that hold a lease: those under repair, and those lost in one."""
+    reboot = SimNode.reboot
+
+    def logged(node):
+        leased = [
+            path.relative_to(node.folder.parent).parts[0]
+            for path in node.folder.parent.glob(f"*/root{lease.PATH}")
+        ]
+        with open("reboots.log", "a") as log:
+            print(json.dumps([node.folder.name, leased]), file=log)
+        reboot(node)
+
+    SimNode.reboot = logged
+
+
+class Lab:
+    def __init__(self, folder, machines, data=None):
+        """`machines` and `data`, which is further host data, go by the nodes' names."""
+        self.folder, self.machines, self.inventory = folder, machines, folder / "inventory.py"
+        nodes = [
+            (
+                f"@sim/{name}",
+                {
+                    **SETTINGS,
+                    "sim_model": machine.model_dump(mode="json", exclude_defaults=True),
+                    **(data or {}).get(name, {}),
+                },
+            )
+            for name, machine in machines.items()
+        ]
+        self.inventory.write_text(INVENTORY.format(root=str(ROOT), nodes=nodes))
+
+    def __getitem__(self, name):
+        return SimNode(self.folder / ".lab" / name, self.machines[name])
+
+    def run(self, deploy="fix_p2p.py", *options, **settings):
+        (self.folder / "reboots.log").write_text("")
+        return Deployed(self.folder, self.inventory, deploy, *options, **settings)
+
+    def signalled(self, numbers, once, before=(), **settings):
+        """Run fix_p2p.py, and send it the signals `once` that says so. Returns its status and its report."""
+        (self.folder / "reboots.log").write_text("")
+        command = pyinfra_command(self.inventory, "fix_p2p.py", report="report.json", **settings)
+        with subprocess.Popen(
+            [*before, *command],
+            cwd=self.folder,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background shell ignores it
+        ) as process:
+            while not once():
+                assert process.poll() is None, process.stdout.read()
+                time.sleep(0.02)
+            for number in numbers:
+                process.send_signal(number)
+                time.sleep(0.3)
+            output = process.communicate(timeout=120)[0]
+        print(output)
+        assert "Traceback" not in output
+        return process.returncode, json.loads((self.folder / "report.json").read_text())
+
+    @property
+    def reboots(self):
+        """Of the last run, in order: the node, and all that were down with it."""
+        return [json.loads(line) for line in Path(self.folder, "reboots.log").read_text().splitlines()]
+
+    @property
+    def most_down(self):
+        return max(len(down) for _, down in self.reboots)
+
+
+def named(prefix, count, machine):
+    return {f"{prefix}-{number:03}": machine for number in range(count)}
+
+
+def outcomes(run):
+    return sorted(node["outcome"] for node in run.nodes.values())
+
+
+def evidence(node, cause):
+    return "\n".join(finding["evidence"] for finding in node["findings"] if finding["cause"] == cause)
