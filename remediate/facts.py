@@ -10,7 +10,7 @@ from remediate.diagnosis import diagnose
 from remediate.engine import agent_client
 from remediate.model.settings import Settings
 from remediate.model.snapshot import Snapshot
-from remediate.pyinfra_glue.transport import HostLink
+from remediate.pyinfra_glue.transport import PyinfraTransport
 from remediate.util.text import printable
 
 __all__ = ["Findings", "IommuMode", "Node"]
@@ -27,7 +27,7 @@ class Node(FactBase[dict[str, Any]]):
     def check_preconditions(self, state: State, host: Host) -> None:
         # A fact's command can have no standard input, and that is how the agent travels.
         try:
-            self._answer = agent_client.Node(HostLink(host)).probe(Settings().nvml_timeout)
+            self._answer = agent_client.AgentClient(PyinfraTransport(host)).probe(Settings().nvml_timeout)
         except agent_client.NodeError as error:
             self._answer = error  # raised here, it would end the run for every host
 

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from remediate.agent.journal import FOLDER
 from remediate.engine import converge, rollback, run_identity
-from remediate.engine.agent_client import Node
+from remediate.engine.agent_client import AgentClient
 from remediate.engine.config import parse_settings
 from remediate.engine.node_report import node_report
 from remediate.engine.rollout import Rollout
-from remediate.engine.session import Visit
+from remediate.engine.session import NodeSession
 from remediate.fixes import declared
 from remediate.model import cmdline
 from remediate.p2p import AcsDirect, BestNcclProfile, DriverP2POff, IommuPassthrough
@@ -24,53 +24,53 @@ LADDER = (IommuPassthrough(), AcsDirect("switch"), AcsDirect("root"), BestNcclPr
 QUICK = {"reboot": True, "verify_command": "dma-check", "reboot_timeout": 0.05}
 
 
-def visit_to(node, rollout=None, **settings):
+def session_for(node, rollout=None, **settings):
     parsed = parse_settings({f"p2p_{name}": value for name, value in {**QUICK, **settings}.items()})
     rollout = rollout or Rollout(max_down=1, failure_budget=1)
-    return Visit(
-        node.folder.name, Node(node), parsed, run_identity.new_run_id(), rollout, print, simulated=True
+    return NodeSession(
+        node.folder.name, AgentClient(node), parsed, run_identity.new_run_id(), rollout, print, simulated=True
     )
 
 
 def snapshot_of(node):
-    return Node(node).probe(1)
+    return AgentClient(node).probe(1)
 
 
-def reach(visit, goal):
+def reach(session, goal):
     """What an operation followed by `verified` does."""
-    with visit.contained():
-        if converge.has_work(visit, goal):
-            converge.converge(visit, goal)
-    return finish(visit, "verify")
+    with session.catch_errors():
+        if converge.has_work(session, goal):
+            converge.converge(session, goal)
+    return finish(session, "verify")
 
 
-def finish(visit, mode):
-    with visit.contained():
-        converge.verify_at_end(visit)
-    report = node_report(visit, mode, dry=False)
+def finish(session, mode):
+    with session.catch_errors():
+        converge.verify_at_end(session)
+    report = node_report(session, mode, dry=False)
     assert "internal-error" not in causes(report), report.findings
     return report
 
 
 def fix(node, rollout=None, **settings):
     """As deploy/fix_p2p.py. Settings go without their prefix."""
-    visit = visit_to(node, rollout, **settings)
-    return reach(visit, Goal("repaired", declared.all_of(visit.settings), LADDER))
+    session = session_for(node, rollout, **settings)
+    return reach(session, Goal("repaired", declared.all_of(session.settings), LADDER))
 
 
 def declare(node, **settings):
     """As the deploys that apply one fix."""
-    visit = visit_to(node, **settings)
-    return reach(visit, Goal("declared", declared.all_of(visit.settings)))
+    session = session_for(node, **settings)
+    return reach(session, Goal("declared", declared.all_of(session.settings)))
 
 
 def roll_back(node, to="last", **settings):
-    visit = visit_to(node, **settings)
-    with visit.contained():
-        target = rollback.resolve(to, [visit.snapshot.journal])
-        if rollback.has_work(visit, target):
-            rollback.roll_back(visit, target)
-    return finish(visit, "rollback")
+    session = session_for(node, **settings)
+    with session.catch_errors():
+        target = rollback.resolve(to, [session.snapshot.journal])
+        if rollback.has_work(session, target):
+            rollback.roll_back(session, target)
+    return finish(session, "rollback")
 
 
 def applied(edit, words):

@@ -69,7 +69,7 @@ def processes(system: System) -> list[str]:
     return [f"/proc/{pid}" for pid in system.listdir("/proc") if pid.isdigit()]
 
 
-def survey(system: System, mounts: Mounts) -> tuple[list[LockFile], dict[Account, str]]:
+def find_locks(system: System, mounts: Mounts) -> tuple[list[LockFile], dict[Account, str]]:
     """Every lock file, and why some accounts' caches could not be read."""
     active = _environments(system)
     everywhere = _assignments(system.text("/etc/environment") or "")

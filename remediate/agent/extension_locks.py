@@ -15,7 +15,7 @@ from typing import Any
 
 from . import forked
 from .errors import AgentError
-from .extension_caches import LockFile, Mounts, exported, inside, processes, survey
+from .extension_caches import LockFile, Mounts, exported, find_locks, inside, processes
 from .process import Account
 from .system import System
 
@@ -31,7 +31,7 @@ CONTAINER_MARKS = ("/.dockerenv", "/run/.containerenv", "/run/systemd/container"
 
 def read(system: System) -> dict[str, Any]:
     mounts = Mounts(system)
-    locks, unread = survey(system, mounts)
+    locks, unread = find_locks(system, mounts)
     records = [record for _, record in _judged(system, mounts, locks)]
     for account, reason in unread.items():
         records.append({"path": account.home, "owner": account.name, "state": "unread", "reason": reason})
@@ -41,7 +41,7 @@ def read(system: System) -> dict[str, Any]:
 def remove(system: System, paths: list[str]) -> dict[str, Any]:
     """A path is only a wish: each lock is found and judged afresh. Those that are gone are left out."""
     mounts = Mounts(system)
-    wanted = [lock for lock in survey(system, mounts)[0] if lock.path in paths]
+    wanted = [lock for lock in find_locks(system, mounts)[0] if lock.path in paths]
     records = []
     for lock, record in _judged(system, mounts, wanted):
         if record["state"] in REMOVABLE:

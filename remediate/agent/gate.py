@@ -48,7 +48,7 @@ def apply(journal: Journal, request: dict[str, Any]) -> str:
     return str(change["id"])
 
 
-def undo(journal: Journal, change_id: str, sweep: list[Step]) -> None:
+def undo(journal: Journal, change_id: str, cleanup_steps: list[Step]) -> None:
     """Take a change back; safe to repeat. `sweep` rewrites files that inherited the change since."""
     system, change = journal.system, journal.change(change_id)
     if change["state"] == "undone":
@@ -58,7 +58,7 @@ def undo(journal: Journal, change_id: str, sweep: list[Step]) -> None:
     change["state"] = "undoing"
     _hand_over_to_later_changes(journal, change)
     journal.save()
-    for step in sweep:
+    for step in cleanup_steps:
         if not _is_as_we_knew_it(system, change, step["path"]):
             _put(system, step["path"], step["content"], _prepare(system, step))
     for step in reversed(started):

@@ -54,9 +54,9 @@ def _handle(system: System, action: str, arguments: dict[str, Any]) -> Any:
 
         return find_interpreter(system, **arguments)
     if action == "survey_packages":
-        from .packages.dry_run import rehearse
+        from .packages.dry_run import plan_swap
 
-        return rehearse(system, **arguments)
+        return plan_swap(system, **arguments)
     if action == "remove_locks":
         from .extension_locks import remove
 
@@ -64,7 +64,7 @@ def _handle(system: System, action: str, arguments: dict[str, Any]) -> Any:
     if action == "ask":
         return system.run(**arguments)._asdict()
     if action == "render":
-        return system.run_as_if(**arguments)._asdict()
+        return system.run_with_overlay(**arguments)._asdict()
     from .mutations import change_node
 
     return change_node(system, action, **arguments)

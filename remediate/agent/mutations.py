@@ -30,7 +30,7 @@ def _act(journal: Journal, action: str, details: dict[str, Any]) -> Any:
     if action == "apply":
         gate.apply(journal, details["change"])
     elif action == "undo":
-        gate.undo(journal, details["id"], details["sweep"])
+        gate.undo(journal, details["id"], details["cleanup_steps"])
     elif action == "record":
         for change_id in details["keep"]:
             journal.change(change_id).update(state="kept", was_kept=True)

@@ -281,7 +281,9 @@ class System:
             return Completed(NOT_FOUND, "", f"{argv[0]}: {error.strerror}")
         return child.finish(timeout)
 
-    def run_as_if(self, argv: list[str], folder: str, files: dict[str, str], timeout: float) -> Completed:
+    def run_with_overlay(
+        self, argv: list[str], folder: str, files: dict[str, str], timeout: float
+    ) -> Completed:
         """Run a program that sees `files` added to `folder`, while no other process does."""
         with tempfile.TemporaryDirectory(prefix="remediate-", dir="/run") as scratch:
             view = os.path.join(scratch, "view")

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from remediate.boot import grub_menu
 from remediate.model import cmdline
-from remediate.model.cmdline import BootArguments, Words
+from remediate.model.cmdline import Args, BootArguments
 from remediate.model.snapshot import JournalEntry
 
 Span = tuple[int, int]
@@ -15,24 +15,24 @@ SpanFinder = Callable[[str], list[Span]]
 
 
 class Syntax(NamedTuple):
-    word: re.Pattern[str]
+    arg: re.Pattern[str]
     meaning: Callable[[str], str]
     spelling: Callable[[str], str]
 
 
 KERNEL = Syntax(
-    cmdline.WORD,
+    cmdline.ARG,
     lambda spelling: spelling.replace('"', ""),
-    lambda word: cmdline.join([word]),
+    lambda arg: cmdline.join([arg]),
 )
 GRUB = Syntax(re.compile(r"""(?:"(?:[^"\\]|\\.)*"|'[^']*'|\\.|\S)+"""), grub_menu.meaning, grub_menu.quote)
 
 
 class Edit(NamedTuple):
-    drop: Words = ()
-    append: Words = ()
-    restore: Words = ()  # each goes back behind what came before it in `order`
-    order: Words = ()
+    drop: Args = ()
+    append: Args = ()
+    restore: Args = ()  # each goes back behind what came before it in `order`
+    order: Args = ()
 
     @classmethod
     def making(cls, arguments: BootArguments) -> "Edit":
@@ -41,50 +41,50 @@ class Edit(NamedTuple):
     @classmethod
     def undoing(cls, change: JournalEntry, later: Sequence[JournalEntry]) -> "Edit":
         """Whatever a `later` change also set stays as that one has it."""
-        overtaken = {word for other in later for word in other.arguments.add + other.arguments.remove}
-        ours = [word for word in change.arguments.add + change.arguments.remove if word not in overtaken]
+        overtaken = {arg for other in later for arg in other.arguments.add + other.arguments.remove}
+        ours = [arg for arg in change.arguments.add + change.arguments.remove if arg not in overtaken]
         return cls(
-            drop=tuple(word for word in change.arguments.add if word in ours),
-            restore=tuple(word for word in change.arguments_before if word in ours),
+            drop=tuple(arg for arg in change.arguments.add if arg in ours),
+            restore=tuple(arg for arg in change.arguments_before if arg in ours),
             order=change.arguments_before,
         )
 
 
 class _Token(NamedTuple):
-    word: str
+    arg: str
     start: int
     end: int
     span: Span
 
 
 def spans_of(pattern: str) -> SpanFinder:
-    """Wherever the pattern's group `words` matches."""
-    return lambda text: [match.span("words") for match in re.finditer(pattern, text, re.MULTILINE)]
+    """Wherever the pattern's group `args` matches."""
+    return lambda text: [match.span("args") for match in re.finditer(pattern, text, re.MULTILINE)]
 
 
-LINES = spans_of(r"^[ \t]*(?P<words>[^#\s][^\r\n]*)")
+LINES = spans_of(r"^[ \t]*(?P<args>[^#\s][^\r\n]*)")
 
 
-def words_in(text: str, find: SpanFinder, syntax: Syntax) -> Words:
-    return tuple(token.word for token in _tokens(text, find, syntax) if token.word)
+def args_in(text: str, find: SpanFinder, syntax: Syntax) -> Args:
+    return tuple(token.arg for token in _tokens(text, find, syntax) if token.arg)
 
 
 def edited(text: str, find: SpanFinder, syntax: Syntax, edit: Edit) -> str:
     def for_kernel() -> list[_Token]:
         tokens = _tokens(text, find, syntax)
-        return tokens[: len(cmdline.for_kernel([token.word for token in tokens]))]
+        return tokens[: len(cmdline.for_kernel([token.arg for token in tokens]))]
 
     # Appending comes first, so that a line never runs empty and drops out of the spans.
-    leaving = sum(token.word in edit.drop for token in for_kernel())
+    leaving = sum(token.arg in edit.drop for token in for_kernel())
     if edit.append:
         text = _appended(text, find, syntax, " ".join(map(syntax.spelling, edit.append)))
     for _ in range(leaving):
-        text = _without(text, next(token for token in for_kernel() if token.word in edit.drop))
-    for word in edit.restore:
+        text = _without(text, next(token for token in for_kernel() if token.arg in edit.drop))
+    for arg in edit.restore:
         tokens = for_kernel()
-        if all(token.word != word for token in tokens):
-            earlier = edit.order[: edit.order.index(word)]
-            text = _restored(text, find, syntax, syntax.spelling(word), tokens, earlier)
+        if all(token.arg != arg for token in tokens):
+            earlier = edit.order[: edit.order.index(arg)]
+            text = _restored(text, find, syntax, syntax.spelling(arg), tokens, earlier)
     return text
 
 
@@ -92,7 +92,7 @@ def _tokens(text: str, find: SpanFinder, syntax: Syntax) -> list[_Token]:
     return [
         _Token(syntax.meaning(match.group()), *match.span(), span)
         for span in find(text)
-        for match in syntax.word.finditer(text, *span)
+        for match in syntax.arg.finditer(text, *span)
     ]
 
 
@@ -106,7 +106,7 @@ def _without(text: str, token: _Token) -> str:
 
 def _appended(text: str, find: SpanFinder, syntax: Syntax, spelled: str) -> str:
     tokens, spans = _tokens(text, find, syntax), find(text)
-    separator = next((token for token in tokens if token.word == cmdline.INIT_SEPARATOR), None)
+    separator = next((token for token in tokens if token.arg == cmdline.INIT_SEPARATOR), None)
     if separator:
         return f"{text[: separator.start]}{spelled} {text[separator.start :]}"
     if not spans:
@@ -117,10 +117,10 @@ def _appended(text: str, find: SpanFinder, syntax: Syntax, spelled: str) -> str:
 
 
 def _restored(
-    text: str, find: SpanFinder, syntax: Syntax, spelled: str, tokens: Sequence[_Token], earlier: Words
+    text: str, find: SpanFinder, syntax: Syntax, spelled: str, tokens: Sequence[_Token], earlier: Args
 ) -> str:
-    places = {token.word: token.end for token in tokens}
-    place = next((places[word] for word in reversed(earlier) if word in places), None)
+    places = {token.arg: token.end for token in tokens}
+    place = next((places[arg] for arg in reversed(earlier) if arg in places), None)
     if place is not None:
         return f"{text[:place]} {spelled}{text[place:]}"
     first = next((token for token in tokens if token.span == find(text)[-1]), None)

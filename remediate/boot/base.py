@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import ClassVar, Literal
 
-from remediate.model.cmdline import BootArguments, Words
+from remediate.model.cmdline import Args, BootArguments
 from remediate.model.findings import Refused
 from remediate.model.record import Record
 from remediate.model.snapshot import JournalEntry, Snapshot
@@ -17,7 +17,7 @@ class Entry(Record):
     """A kernel, and the arguments that it would get."""
 
     kernel: str | None
-    words: Words
+    args: Args
 
 
 class Rendering(Record):
@@ -31,13 +31,13 @@ class Rendering(Record):
 class Trial(Record):
     id: str
     arguments: BootArguments
-    guard_words: Words
+    guard_args: Args
     valid_seconds: int  # how long an expiring trial stays the default
 
 
 class TrialPlan(Record):
     steps: tuple[Step, ...]  # the last one arms it
-    words: Words  # what it boots with, less the guard's words
+    args: Args  # what it boots with, less the guard's words
     disarm: Write | None = None  # what the guard must write where the loader cannot clear its own flag
 
 
@@ -61,9 +61,9 @@ class BootChain(ABC):
     def next_boot(self) -> Entry:
         """What an ordinary boot would start now. A trial of ours does not count."""
 
-    def configured(self) -> Words:
+    def configured(self) -> Args:
         """The arguments of the permanent settings, with any edit that has not reached the entries yet."""
-        return self.next_boot().words
+        return self.next_boot().args
 
     @abstractmethod
     def fallback(self) -> Fallback: ...
@@ -90,6 +90,6 @@ class BootChain(ABC):
     def keep(self, arguments: BootArguments) -> tuple[Step, ...]:
         """Make the arguments permanent, for present and future kernels."""
 
-    def sweep(self, change: JournalEntry) -> tuple[Write, ...]:
+    def cleanup_steps(self, change: JournalEntry) -> tuple[Write, ...]:
         """Take a change out of the files that were made or edited after it, such as a new kernel's entry."""
         return ()

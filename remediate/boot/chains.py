@@ -51,7 +51,7 @@ def next_boot(snapshot: Snapshot) -> Entry | None:
         return None
 
 
-def configured_words(snapshot: Snapshot) -> tuple[str, ...]:
+def configured_args(snapshot: Snapshot) -> tuple[str, ...]:
     """The permanent arguments, or the booted ones where those cannot be read."""
     try:
         return chain_of(snapshot).configured()

@@ -11,7 +11,7 @@ from remediate.boot.base import BootChain, Entry, Fallback, Rendering, Trial, Tr
 from remediate.boot.grub_trial import GrubTrials
 from remediate.model import cmdline
 from remediate.model.boot_state import GrubSettings
-from remediate.model.cmdline import BootArguments, Words
+from remediate.model.cmdline import Args, BootArguments
 from remediate.model.findings import Refused
 from remediate.model.snapshot import Snapshot
 from remediate.model.steps import Generate, Step, Write
@@ -40,7 +40,7 @@ class DebianGrub(BootChain):
     def booted_this_node(self) -> bool:
         family = {self.snapshot.distribution.id, *self.snapshot.distribution.like}
         # Only GRUB and its kin pass BOOT_IMAGE; files alone may be left from another life.
-        started_by_grub = any(cmdline.key(word) == "BOOT_IMAGE" for word in self.snapshot.booted)
+        started_by_grub = any(cmdline.key(arg) == "BOOT_IMAGE" for arg in self.snapshot.booted)
         installed = (
             MENU in (*self.files, *self.snapshot.boot.unreadable)
             and "grub-mkconfig" in self.snapshot.boot.tools
@@ -78,7 +78,7 @@ class DebianGrub(BootChain):
 
     def next_boot(self) -> Entry:
         entry = self._default(self.files.get(MENU, ""))
-        return Entry(kernel=entry.kernel, words=entry.words)
+        return Entry(kernel=entry.kernel, args=entry.args)
 
     def _default(self, script: str) -> grub_menu.MenuItem:
         entry = grub_menu.default_entry(script, self.trials.environment())
@@ -94,11 +94,11 @@ class DebianGrub(BootChain):
             )
         return entry
 
-    def configured(self) -> Words:
+    def configured(self) -> Args:
         self._check_settings()
         wanted = grub_menu.words_of(f"{self.settings.linux} {self.settings.linux_default}")
-        entry = self.next_boot().words
-        return (*(w for w in entry if cmdline.key(w) in GENERATED_KEYS and w not in wanted), *wanted)
+        entry = self.next_boot().args
+        return (*(arg for arg in entry if cmdline.key(arg) in GENERATED_KEYS and arg not in wanted), *wanted)
 
     def fallback(self) -> Fallback:
         return self.trials.fallback()
@@ -114,14 +114,14 @@ class DebianGrub(BootChain):
 
     def trial(self, trial: Trial, rendered: str) -> TrialPlan:
         default = self._default(rendered)
-        unmet = trial.arguments.unmet(default.words)
+        unmet = trial.arguments.unmet(default.args)
         if unmet:
             raise Refused(
                 "boot-settings",
                 f"GRUB's default entry, {default.title!r}, does not follow {SETTINGS}: {unmet[0]}",
                 "Edit that entry by hand, or make a generated entry the default.",
             )
-        alike = (e for e in (default, *grub_menu.parse_menu(rendered).entries()) if e.words == default.words)
+        alike = (e for e in (default, *grub_menu.parse_menu(rendered).entries()) if e.args == default.args)
         # An image without a version, such as /vmlinuz, is taken to be the running one.
         entry = next((e for e in alike if e.kernel in (self.snapshot.kernel, None)), None)
         if entry is None:
@@ -130,7 +130,7 @@ class DebianGrub(BootChain):
                 f"the running kernel, {self.snapshot.kernel}, is no longer in GRUB's menu",
                 "Reboot into an installed kernel, then run this again.",
             )
-        return self.trials.plan(trial, entry.body, entry.words)
+        return self.trials.plan(trial, entry.body, entry.args)
 
     def trial_unused(self, trial_id: str) -> bool:
         return self.trials.unused(trial_id)
@@ -149,7 +149,7 @@ class DebianGrub(BootChain):
         written = grub_menu.spellings(f"{self.settings.linux} {self.settings.linux_default}")
         leaving = arguments.add + arguments.remove
         # Added words are taken out first, so that they stand once even if someone adds them too.
-        spellings = [w for w in written if grub_menu.meaning(w) in leaving] + list(
+        spellings = [arg for arg in written if grub_menu.meaning(arg) in leaving] + list(
             map(grub_menu.quote, leaving)
         )
         content = templates.render(

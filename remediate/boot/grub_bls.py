@@ -15,7 +15,7 @@ from remediate.boot.grub_settings import SETTINGS
 from remediate.boot.grub_trial import GrubTrials
 from remediate.boot.loader_entries import CMDLINE, VENDOR_CMDLINE, EntryChain, LoaderEntry, version_key
 from remediate.model import cmdline
-from remediate.model.cmdline import BootArguments, Words
+from remediate.model.cmdline import Args, BootArguments
 from remediate.model.findings import Refused
 from remediate.model.snapshot import Snapshot
 from remediate.model.steps import Write
@@ -73,7 +73,7 @@ class GrubBls(EntryChain):
     def _options(self, entry: LoaderEntry) -> str:
         return self._expanded(next(iter(entry.values("options")), "$default_kernelopts"))
 
-    def words_of(self, entry: LoaderEntry) -> Words:
+    def args_of(self, entry: LoaderEntry) -> Args:
         return grub_menu.words_of(self._options(entry))
 
     def _default(self) -> LoaderEntry:
@@ -109,7 +109,7 @@ class GrubBls(EntryChain):
 
     def next_boot(self) -> Entry:
         default = self._default()
-        return Entry(kernel=self.kernel_of(default), words=self.words_of(default))
+        return Entry(kernel=self.kernel_of(default), args=self.args_of(default))
 
     @property
     def _uses_kernelopts(self) -> bool:
@@ -121,12 +121,12 @@ class GrubBls(EntryChain):
         major = (self.snapshot.distribution.version or "").partition(".")[0]
         return major == "8" and "kernelopts" in self._variables
 
-    def configured(self) -> Words:
-        entry = self.next_boot().words
+    def configured(self) -> Args:
+        entry = self.next_boot().args
         text = "$kernelopts" if self._is_release_8 else {**self.files, **self.missing_settings()}[CMDLINE]
-        wanted = argument_text.words_in(self._expanded(text), LINES, GRUB)
+        wanted = argument_text.args_in(self._expanded(text), LINES, GRUB)
         by_tuned = grub_menu.words_of(self._expanded("$tuned_params"))
-        return cmdline.extended(wanted, [word for word in by_tuned if word in entry and word not in wanted])
+        return cmdline.extended(wanted, [arg for arg in by_tuned if arg in entry and arg not in wanted])
 
     def missing_settings(self) -> dict[str, str]:
         if self._is_release_8 or CMDLINE in self.files:
@@ -147,21 +147,21 @@ class GrubBls(EntryChain):
 
     def edited_entry(self, entry: LoaderEntry, edit: Edit) -> str:
         if _refers_to_kernelopts(entry):
-            written = argument_text.words_in(entry.value("options"), LINES, GRUB)
+            written = argument_text.args_in(entry.value("options"), LINES, GRUB)
             # The variable carries the edit, unless a word of the entry's own would override it.
-            edit = Edit(edit.drop, tuple(word for word in edit.append if cmdline.values(written, word)))
+            edit = Edit(edit.drop, tuple(arg for arg in edit.append if cmdline.values(written, arg)))
         return super().edited_entry(entry, edit)
 
     def keep(self, arguments: BootArguments) -> tuple[Write, ...]:
-        for word in arguments.add:
-            if re.search(r"[$`&\\'\"]", word):
+        for arg in arguments.add:
+            if re.search(r"[$`&\\'\"]", arg):
                 raise Refused(
                     "boot-settings",
-                    f"{word} would not reach the kernel intact: GRUB or grubby alter $ ` & ' and \\",
+                    f"{arg} would not reach the kernel intact: GRUB or grubby alter $ ` & ' and \\",
                     "Leave that argument out.",
                 )
         steps = super().keep(arguments)
-        unmet = arguments.unmet(self._after(steps).next_boot().words)
+        unmet = arguments.unmet(self._after(steps).next_boot().args)
         if unmet:
             raise Refused(
                 "boot-settings",
@@ -184,7 +184,7 @@ class GrubBls(EntryChain):
     def trial(self, trial: Trial, rendered: str) -> TrialPlan:
         kept, running = self._after(self.keep(trial.arguments)), self.running_entry(self._default())
         body = self._script(running, kept._options(kept._default()))
-        plan = self.trials.plan(trial, body, kept.next_boot().words)
+        plan = self.trials.plan(trial, body, kept.next_boot().args)
         return plan.model_copy(update={"steps": (*self.shield_from_trial(), *plan.steps)})
 
     def _script(self, entry: LoaderEntry, options: str) -> list[str]:

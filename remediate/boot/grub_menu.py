@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from remediate.model.cmdline import Words
+from remediate.model.cmdline import Args
 
 LINUX = re.compile(r"^\s*linux(?:efi|16)?\s")
 _WORD = re.compile(r"""(?:[^\s"'\\;]|\\.|"(?:[^"\\]|\\.)*"|'[^']*')+""", re.DOTALL)
@@ -38,7 +38,7 @@ def meaning(spelling: str) -> str:
     return _PIECE.sub(unquote, spelling)
 
 
-def words_of(line: str) -> Words:
+def words_of(line: str) -> Args:
     return tuple(filter(None, map(meaning, spellings(line))))
 
 
@@ -54,7 +54,7 @@ class MenuItem:
     children: "list[MenuItem] | None" = None  # a submenu has these
 
     @property
-    def _linux(self) -> Words:
+    def _linux(self) -> Args:
         # Ubuntu's cloud images have a line without an initramfs and one with; either has the arguments.
         return next((words_of(line) for line in self.body if LINUX.match(line)), ())
 
@@ -68,7 +68,7 @@ class MenuItem:
         return match.group(1) if match else None
 
     @property
-    def words(self) -> Words:
+    def args(self) -> Args:
         return self._linux[2:]
 
     def entries(self) -> "Iterator[MenuItem]":

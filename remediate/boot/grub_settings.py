@@ -20,7 +20,7 @@ _IN_SHELL = Syntax(
     grub_menu.quote,
 )
 _IN_ENVIRONMENT = GRUB._replace(meaning=lambda spelling: grub_menu.meaning(spelling.replace("\\\\", "\\")))
-_KERNELOPTS = argument_text.spans_of(r"^kernelopts=(?P<words>.*)")
+_KERNELOPTS = argument_text.spans_of(r"^kernelopts=(?P<args>.*)")
 
 
 def edited_settings(text: str, edit: Edit) -> str:
@@ -28,8 +28,8 @@ def edited_settings(text: str, edit: Edit) -> str:
     quoted = _ASSIGNMENT.sub(_in_double_quotes, text)
     if edit.append and not _spans(quoted, default=False):
         quoted = argument_text.with_line(quoted, 'GRUB_CMDLINE_LINUX=""')
-    later = argument_text.words_in(quoted, lambda text: _spans(text, default=True), _IN_SHELL)
-    overridden = any(cmdline.values(later, word) for word in edit.append)
+    later = argument_text.args_in(quoted, lambda text: _spans(text, default=True), _IN_SHELL)
+    overridden = any(cmdline.values(later, arg) for arg in edit.append)
 
     def find(text: str) -> list[Span]:
         return _spans(text, default=not overridden) + _spans(text, default=overridden)

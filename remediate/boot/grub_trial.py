@@ -11,7 +11,7 @@ from datetime import datetime, timezone
 from remediate.boot import grub_menu
 from remediate.boot.base import Fallback, Trial, TrialPlan
 from remediate.model.boot_state import GrubStorage
-from remediate.model.cmdline import Words
+from remediate.model.cmdline import Args
 from remediate.model.findings import Refused
 from remediate.model.snapshot import Snapshot
 from remediate.model.steps import Write
@@ -60,7 +60,7 @@ class GrubTrials:
     def _flag(self) -> dict[str, str]:
         return grub_menu.parse_environment(self.boot.files.get(self.flag_path, ""))
 
-    def plan(self, trial: Trial, body: Sequence[str], words: Words) -> TrialPlan:
+    def plan(self, trial: Trial, body: Sequence[str], args: Args) -> TrialPlan:
         """`body` is the script of an entry that boots with `words`."""
         custom = self.boot.files.get(self.custom_path, "")
         if self.custom_path in self.boot.unreadable:
@@ -74,7 +74,7 @@ class GrubTrials:
         script = templates.render(
             "grub-trial.cfg.j2",
             trial=trial.id,
-            body=[_guarded(line, trial.guard_words) for line in body if not _has_lasting_effect(line)],
+            body=[_guarded(line, trial.guard_args) for line in body if not _has_lasting_effect(line)],
             esp_uuid=self.boot.grub_storage[ESP].fs_uuid if self.writable_folder == ESP else None,
             moments=moments,
         )
@@ -85,7 +85,7 @@ class GrubTrials:
                 Write(path=self.custom_path, content=content, replaces=custom, merge="lines", mode=0o600),
                 Write(path=self.flag_path, content=grub_menu.environment_block(flag), merge="discard"),
             ),
-            words=words,
+            args=args,
             disarm=None if self.writable_folder else cleared,
         )
 
@@ -95,12 +95,12 @@ def _has_lasting_effect(line: str) -> bool:
     return line.strip() in ("savedefault", "recordfail", "initrdfail")
 
 
-def _guarded(line: str, guard_words: Words) -> str:
+def _guarded(line: str, guard_args: Args) -> str:
     if not grub_menu.LINUX.match(line):
         return line
     written = grub_menu.spellings(line)
     end = written.index("--") if "--" in written else len(written)
-    return "\t" + " ".join([*written[:end], *map(grub_menu.quote, guard_words), *written[end:]])
+    return "\t" + " ".join([*written[:end], *map(grub_menu.quote, guard_args), *written[end:]])
 
 
 def _moments(start: int, seconds: int) -> list[str]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from remediate.agent import bundle
-from remediate.model.cmdline import TRIAL_KEY, Words
+from remediate.model.cmdline import TRIAL_KEY, Args
 from remediate.model.findings import Refused
 from remediate.model.snapshot import Snapshot
 from remediate.model.steps import Write
@@ -15,24 +15,24 @@ SCRIPT = "/etc/remediate/guard.py"
 REBOOT_ON_FAILURE = ("panic=10", "rd.shell=0", "rd.emergency=reboot")
 
 
-def guard_words(trial_id: str) -> Words:
+def guard_args(trial_id: str) -> Args:
     return (*REBOOT_ON_FAILURE, f"systemd.wants={UNIT}", f"{TRIAL_KEY}={trial_id}")
 
 
-def without_guard(snapshot: Snapshot) -> Words:
+def without_guard(snapshot: Snapshot) -> Args:
     """The booted arguments as an ordinary boot would have had them."""
-    words = list(snapshot.booted)
-    for word in guard_words(snapshot.trial_id) if snapshot.trial_id else ():
-        if word in words:
-            del words[len(words) - 1 - words[::-1].index(word)]
-    return ordinary(words)
+    args = list(snapshot.booted)
+    for arg in guard_args(snapshot.trial_id) if snapshot.trial_id else ():
+        if arg in args:
+            del args[len(args) - 1 - args[::-1].index(arg)]
+    return ordinary(args)
 
 
-def ordinary(words: Sequence[str]) -> Words:
+def ordinary(args: Sequence[str]) -> Args:
     """Without what a loader adds or leaves out as it boots."""
     by_the_loader = ("BOOT_IMAGE=", "initrd=", "vt.handoff=")
     # Ubuntu's cloud images add panic=-1 to a first attempt without an initramfs.
-    return tuple(word for word in words if not word.startswith(by_the_loader) and word != "panic=-1")
+    return tuple(arg for arg in args if not arg.startswith(by_the_loader) and arg != "panic=-1")
 
 
 def guard_files(snapshot: Snapshot, trial_id: str, seconds: float, disarm: Write | None) -> tuple[Write, ...]:

@@ -12,7 +12,7 @@ from remediate.boot.argument_text import KERNEL, LINES, Edit
 from remediate.boot.loader_entries import LoaderEntry, version_key
 from remediate.boot.systemd_boot import SystemdBoot
 from remediate.model import cmdline
-from remediate.model.cmdline import Words
+from remediate.model.cmdline import Args
 from remediate.model.findings import Refused
 
 CONFIGURATION = "/etc/kernelstub/configuration"
@@ -49,8 +49,8 @@ class Kernelstub(SystemdBoot):
                 "Correct that, check that `sudo kernelstub` succeeds, and run this again.",
             ) from None
 
-    def configured(self) -> Words:
-        root = [f"root={value}" for value in cmdline.values(self.next_boot().words, "root")[:1]]
+    def configured(self) -> Args:
+        root = [f"root={value}" for value in cmdline.values(self.next_boot().args, "root")[:1]]
         return (*root, "ro", *cmdline.split(self._configuration()[1]))
 
     def missing_settings(self) -> dict[str, str]:
@@ -61,7 +61,7 @@ class Kernelstub(SystemdBoot):
             return {}
         configuration, line = self._configuration()
         changed = argument_text.edited(line, LINES, KERNEL, edit)
-        configuration["user"]["kernel_options"] = KERNEL.word.findall(changed)
+        configuration["user"]["kernel_options"] = KERNEL.arg.findall(changed)
         return {
             CONFIGURATION: files[CONFIGURATION] if changed == line else json.dumps(configuration, indent=2)
         }

@@ -10,7 +10,7 @@ from remediate.boot import argument_text
 from remediate.boot.argument_text import KERNEL, LINES, Edit, Syntax
 from remediate.boot.base import BootChain
 from remediate.model import cmdline
-from remediate.model.cmdline import BootArguments, Words
+from remediate.model.cmdline import Args, BootArguments
 from remediate.model.findings import Refused
 from remediate.model.snapshot import JournalEntry
 from remediate.model.steps import Write
@@ -18,7 +18,7 @@ from remediate.model.steps import Write
 CMDLINE, VENDOR_CMDLINE = "/etc/kernel/cmdline", "/usr/lib/kernel/cmdline"
 # A value that is in quotes from end to end is read without them.
 OPTIONS = argument_text.spans_of(
-    r'^[ \t]*options[ \t]+(?P<quote>"(?=[^"\r\n]*"[ \t]*\r?$))?(?P<words>(?(quote)[^"]|[^\r\n])*)'
+    r'^[ \t]*options[ \t]+(?P<quote>"(?=[^"\r\n]*"[ \t]*\r?$))?(?P<args>(?(quote)[^"]|[^\r\n])*)'
 )
 
 
@@ -72,7 +72,7 @@ class EntryChain(BootChain):
         """All that the loader shows, other systems' included."""
 
     @abstractmethod
-    def words_of(self, entry: LoaderEntry) -> Words: ...
+    def args_of(self, entry: LoaderEntry) -> Args: ...
 
     def edited_settings(self, files: Mapping[str, str], edit: Edit) -> dict[str, str]:
         """Those of `files` from which later kernels get their arguments."""
@@ -84,7 +84,7 @@ class EntryChain(BootChain):
         """Without this file, `kernel-install` copies /proc/cmdline, and with it a trial's words."""
         if CMDLINE in self.files:
             return {}
-        default = " ".join(map(self.syntax.spelling, self.next_boot().words)) + "\n"
+        default = " ".join(map(self.syntax.spelling, self.next_boot().args)) + "\n"
         return {CMDLINE: self.files.get(VENDOR_CMDLINE, default)}
 
     def edited_entry(self, entry: LoaderEntry, edit: Edit) -> str:
@@ -104,7 +104,7 @@ class EntryChain(BootChain):
         machine = self.files.get("/etc/machine-id", "").strip()
         if machine and (entry.value("machine-id") == machine or entry.name.startswith(machine)):
             return True
-        root = cmdline.values(self.words_of(entry), "root")[-1:]
+        root = cmdline.values(self.args_of(entry), "root")[-1:]
         if root != cmdline.values(self.snapshot.booted, "root")[-1:]:
             return False
         return bool(root) or not entry.value("machine-id")
@@ -134,7 +134,7 @@ class EntryChain(BootChain):
         # A file that needs no edit is listed too: the journal then knows that its words are not ours.
         return self._writes(self._edited({**self.files, **self.missing_settings()}, Edit.making(arguments)))
 
-    def sweep(self, change: JournalEntry) -> tuple[Write, ...]:
+    def cleanup_steps(self, change: JournalEntry) -> tuple[Write, ...]:
         self.refuse_unreadable()
         files = self._edited(self.files, edit_to_undo(change, self.snapshot.journal.changes))
         return self._writes({path: text for path, text in files.items() if text != self.files[path]})

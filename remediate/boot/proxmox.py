@@ -11,7 +11,7 @@ from remediate.boot.debian_grub import DebianGrub
 from remediate.boot.loader_entries import CMDLINE, edit_to_undo, version_key
 from remediate.boot.systemd_boot import started_by_systemd_boot
 from remediate.model import cmdline
-from remediate.model.cmdline import BootArguments, Words
+from remediate.model.cmdline import Args, BootArguments
 from remediate.model.findings import Refused
 from remediate.model.snapshot import JournalEntry, Snapshot
 from remediate.model.steps import Refresh, Step, Write
@@ -19,7 +19,7 @@ from remediate.model.steps import Refresh, Step, Write
 PARTITIONS = "/etc/kernel/proxmox-boot-uuids"
 PIN, NEXT_BOOT_PIN = "/etc/kernel/proxmox-boot-pin", "/etc/kernel/next-boot-pin"
 REFRESH = Refresh(argv=("proxmox-boot-tool", "refresh"))
-FIRST_LINE = argument_text.spans_of(r"\A(?P<words>[^\n]*)")  # the tool reads no further
+FIRST_LINE = argument_text.spans_of(r"\A(?P<args>[^\n]*)")  # the tool reads no further
 
 
 def _tool_is_set_up(snapshot: Snapshot) -> bool:
@@ -58,12 +58,12 @@ class ProxmoxToolGrub(ProxmoxGrub):
         # The generator starts with the root filesystem, `ro`, and on btrfs the subvolume.
         generated = booted[: booted.index("ro") + 1] if "ro" in booted else ()
         subvolume = [
-            w for w in booted[len(generated) :][:1] if w.startswith("rootflags=") and w not in wanted
+            arg for arg in booted[len(generated) :][:1] if arg.startswith("rootflags=") and arg not in wanted
         ]
-        return Entry(kernel=_default_kernel(self.snapshot), words=(*generated, *subvolume, *wanted))
+        return Entry(kernel=_default_kernel(self.snapshot), args=(*generated, *subvolume, *wanted))
 
-    def configured(self) -> Words:
-        return self.next_boot().words
+    def configured(self) -> Args:
+        return self.next_boot().args
 
     def fallback(self) -> Fallback:
         return "none"
@@ -83,15 +83,15 @@ class ProxmoxToolSystemdBoot(BootChain):
         self.next_boot()
 
     def next_boot(self) -> Entry:
-        words = argument_text.words_in(self.files.get(CMDLINE, ""), FIRST_LINE, KERNEL)
-        if not cmdline.values(words, "root"):
+        args = argument_text.args_in(self.files.get(CMDLINE, ""), FIRST_LINE, KERNEL)
+        if not cmdline.values(args, "root"):
             # Without the file, the tool copies /proc/cmdline, and no rollback could take an argument out.
             raise Refused(
                 "boot-settings",
                 f"{CMDLINE} is missing, or has no root= on its first line",
                 "Put all the kernel's arguments on that line, and run `proxmox-boot-tool refresh`.",
             )
-        return Entry(kernel=_default_kernel(self.snapshot), words=words)
+        return Entry(kernel=_default_kernel(self.snapshot), args=args)
 
     def fallback(self) -> Fallback:
         return "none"
@@ -103,7 +103,7 @@ class ProxmoxToolSystemdBoot(BootChain):
     def keep(self, arguments: BootArguments) -> tuple[Step, ...]:
         return self._write(Edit.making(arguments)), REFRESH
 
-    def sweep(self, change: JournalEntry) -> tuple[Write, ...]:
+    def cleanup_steps(self, change: JournalEntry) -> tuple[Write, ...]:
         edit = edit_to_undo(change, self.snapshot.journal.changes)
         return (self._write(edit),) if CMDLINE in self.files else ()
 

@@ -15,7 +15,7 @@ from remediate.boot.base import Entry, Fallback, Trial, TrialPlan
 from remediate.boot.loader_entries import CMDLINE, OPTIONS, EntryChain, LoaderEntry, version_key
 from remediate.boot.unsupported import unified_image
 from remediate.model import cmdline
-from remediate.model.cmdline import Words
+from remediate.model.cmdline import Args
 from remediate.model.findings import Refused
 from remediate.model.snapshot import Snapshot
 from remediate.model.steps import Run, Write
@@ -32,8 +32,8 @@ def started_by_systemd_boot(snapshot: Snapshot) -> bool:
     """It may have handed over to GRUB, whose BOOT_IMAGE then shows. Yet an entry can hold a copy of that."""
     boot = snapshot.boot
     copies = [text for path, text in boot.files.items() if "/loader/entries/" in path or path == CMDLINE]
-    images = [word for word in snapshot.booted if cmdline.key(word) == "BOOT_IMAGE"]
-    by_grub = any(all(word not in text for text in copies) for word in images)
+    images = [arg for arg in snapshot.booted if cmdline.key(arg) == "BOOT_IMAGE"]
+    by_grub = any(all(arg not in text for text in copies) for arg in images)
     return boot.loader_variables.get("LoaderInfo", "").startswith("systemd-boot") and not by_grub
 
 
@@ -129,17 +129,17 @@ class SystemdBoot(EntryChain):
         self.refuse_unreadable()
         self._default()
 
-    def words_of(self, entry: LoaderEntry) -> Words:
-        return argument_text.words_in(entry.text, OPTIONS, KERNEL)
+    def args_of(self, entry: LoaderEntry) -> Args:
+        return argument_text.args_in(entry.text, OPTIONS, KERNEL)
 
     def next_boot(self) -> Entry:
         default = self._default()
-        return Entry(kernel=self.kernel_of(default), words=self.words_of(default))
+        return Entry(kernel=self.kernel_of(default), args=self.args_of(default))
 
-    def configured(self) -> Words:
-        wanted = argument_text.words_in({**self.files, **self.missing_settings()}[CMDLINE], LINES, KERNEL)
-        by_the_tool = (w for w in self.next_boot().words if cmdline.key(w) == "systemd.machine_id")
-        return cmdline.extended(wanted, [word for word in by_the_tool if word not in wanted])
+    def configured(self) -> Args:
+        wanted = argument_text.args_in({**self.files, **self.missing_settings()}[CMDLINE], LINES, KERNEL)
+        by_the_tool = (arg for arg in self.next_boot().args if cmdline.key(arg) == "systemd.machine_id")
+        return cmdline.extended(wanted, [arg for arg in by_the_tool if arg not in wanted])
 
     def fallback(self) -> Fallback:
         return "one-shot" if "bootctl" in self.snapshot.boot.tools and self._trial_stays_aside() else "none"
@@ -161,7 +161,7 @@ class SystemdBoot(EntryChain):
         default = self._default()
         running = self.running_entry(default)
         kept = self.edited_entry(default, Edit.making(trial.arguments))
-        guarded = argument_text.edited(kept, OPTIONS, KERNEL, Edit(append=trial.guard_words))
+        guarded = argument_text.edited(kept, OPTIONS, KERNEL, Edit(append=trial.guard_args))
         content = templates.render(
             "loader-trial.conf.j2",
             lines=[(key, value) for key in COPIED_KEYS for value in running.values(key)],
@@ -179,7 +179,7 @@ class SystemdBoot(EntryChain):
         entry = Write(path=running.path.removesuffix(running.name) + name, content=content, merge="discard")
         return TrialPlan(
             steps=(*self.shield_from_trial(), entry, choose),
-            words=self.words_of(LoaderEntry(default.path, kept)),
+            args=self.args_of(LoaderEntry(default.path, kept)),
         )
 
     def trial_unused(self, trial_id: str) -> bool:

@@ -4,7 +4,7 @@ import json
 
 from remediate.agent.main import reply_to
 from remediate.agent.system import System
-from remediate.engine.agent_client import Node
+from remediate.engine.agent_client import AgentClient
 
 
 class InProcess:
@@ -17,5 +17,5 @@ class InProcess:
         """There is no connection to lose."""
 
 
-def this_machine() -> Node:
-    return Node(InProcess())
+def this_machine() -> AgentClient:
+    return AgentClient(InProcess())

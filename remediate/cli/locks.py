@@ -9,12 +9,12 @@ from remediate.engine.extension_locks import remove_stale
 
 
 def run(arguments: Namespace) -> int:
-    settings, node = settings_from(arguments.data), local.this_machine()
-    snapshot = node.probe(settings.nvml_timeout)
+    settings, client = settings_from(arguments.data), local.this_machine()
+    snapshot = client.probe(settings.nvml_timeout)
     if "extension_locks" in snapshot.unknown:
         raise ValueError(f"the caches could not be searched: {snapshot.unknown['extension_locks']}")
     if arguments.remove or settings.remove_stale_locks:
-        findings = remove_stale(node, snapshot)
+        findings = remove_stale(client, snapshot)
     else:
         findings = describe(snapshot.extension_locks)
     if arguments.json:

@@ -9,7 +9,7 @@ from remediate.cli.data import settings_from
 from remediate.diagnosis import diagnose
 from remediate.fixes import declared
 from remediate.fixes.acs import AcsDirect
-from remediate.fixes.base import Case, Change, Fix
+from remediate.fixes.base import Change, Fix, FixContext
 from remediate.fixes.driver_p2p import DriverP2POff
 from remediate.fixes.iommu import IommuPassthrough
 from remediate.fixes.nccl import BestNcclProfile
@@ -29,7 +29,7 @@ def run(arguments: Namespace) -> int:
     text, name = files.read_text(arguments.file), files.name_of(arguments.file)
     from_lspci = not files.is_json(text)
     snapshot = lspci.parse(text, name) if from_lspci else files.parse_snapshot(text, name)
-    findings, changes = Outlook(snapshot, settings, from_lspci).work_out()
+    findings, changes = OfflinePlan(snapshot, settings, from_lspci).work_out()
     selected = snapshot.gpus(settings.gpu_ids)
     gpus, devices = [gpu.address for gpu in selected], snapshot.branches_of(selected or snapshot.devices)
     if arguments.json:
@@ -65,7 +65,7 @@ def _in_case(refusal: Finding) -> Finding:
 
 
 @dataclass
-class Outlook:
+class OfflinePlan:
     """Unlike a deploy, it shows a change that the boot chain would refuse: one can make it by hand."""
 
     snapshot: Snapshot
@@ -103,14 +103,14 @@ class Outlook:
         changes = []
         for fix in fixes:
             try:
-                if fix.question(self.snapshot, self.settings):
+                if fix.query(self.snapshot, self.settings):
                     raise Refused(
                         "needs-the-node",
                         "a declared change to its packages cannot be planned without asking the node",
                         "Run the deploy with --dry.",
                         "note",
                     )
-                change = fix.propose(Case(self.snapshot, self.settings))
+                change = fix.propose(FixContext(self.snapshot, self.settings))
                 changes += [change] if change else []
                 if change and change.arguments and not self.from_lspci:
                     plan.usable_chain(self.snapshot, self.settings).keep(change.arguments)

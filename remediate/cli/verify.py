@@ -6,7 +6,7 @@ from argparse import Namespace
 from remediate.cli import local, output, shell
 from remediate.cli.data import settings_from
 from remediate.diagnosis import diagnose
-from remediate.engine.agent_client import Node
+from remediate.engine.agent_client import AgentClient
 from remediate.model.settings import Settings
 from remediate.model.snapshot import Snapshot
 from remediate.model.verification import Verification
@@ -19,13 +19,13 @@ def run(arguments: Namespace) -> int:
         checks=arguments.checks and ",".join(arguments.checks),
         python=arguments.python and shell.named_python(arguments.python),
     )
-    node = local.this_machine()
-    snapshot = node.probe(settings.nvml_timeout)
+    client = local.this_machine()
+    snapshot = client.probe(settings.nvml_timeout)
     if not settings.gpu_ids and not settings.verify_command:
         settings = settings.model_copy(update={"gpu_ids": shell.visible_gpus(snapshot)})
-    verification = _held_to_count(_measure(node, snapshot, settings), settings.expected_gpus)
+    verification = _held_to_count(_measure(client, snapshot, settings), settings.expected_gpus)
     if verification.result == "fail":
-        snapshot = node.probe(settings.nvml_timeout)  # the failure may have left faults in the kernel's log
+        snapshot = client.probe(settings.nvml_timeout)  # the failure may have left faults in the kernel's log
     findings = diagnose(snapshot, settings, verification)
     if arguments.json:
         output.print_json({**verification.model_dump(mode="json"), "findings": output.dumped(findings)})
@@ -38,7 +38,7 @@ def run(arguments: Namespace) -> int:
     return 0 if verification.result == "pass" else 1
 
 
-def _measure(node: Node, snapshot: Snapshot, settings: Settings) -> Verification:
+def _measure(client: AgentClient, snapshot: Snapshot, settings: Settings) -> Verification:
     obstacle = verify_policy.obstacle(snapshot, settings)
     if obstacle:
         return verify_policy.not_run(snapshot, settings, obstacle)
@@ -47,7 +47,7 @@ def _measure(node: Node, snapshot: Snapshot, settings: Settings) -> Verification
     for gpu in request.get("gpus", ()):
         if gpu["display"]:
             output.remark(f"warning: {gpu['address']} drives a display, which may freeze if the test hangs")
-    return node.fetch(Verification, "verify", request, math.inf)
+    return client.fetch(Verification, "verify", request, math.inf)
 
 
 def _held_to_count(verification: Verification, expected: int | None) -> Verification:

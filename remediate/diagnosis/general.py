@@ -46,7 +46,7 @@ def next_boot_differs(evidence: Evidence) -> Iterator[Finding]:
         if not snapshot.boot.unreadable:
             yield refusal.finding.model_copy(update={"severity": "warning"})
         return
-    booted, coming = guard.without_guard(snapshot), guard.ordinary(entry.words)
+    booted, coming = guard.without_guard(snapshot), guard.ordinary(entry.args)
     if entry.kernel and entry.kernel != snapshot.kernel:
         yield Finding(
             cause="next-boot",

@@ -68,7 +68,7 @@ def translation_faults(faults: Sequence[str]) -> Finding:
     )
 
 
-def deliberate_choice(words: Sequence[str], current: str) -> Finding:
+def deliberate_choice(args: Sequence[str], current: str) -> Finding:
     effect = (
         "turns the IOMMU off, and device passthrough with it"
         if current == "off"
@@ -76,7 +76,7 @@ def deliberate_choice(words: Sequence[str], current: str) -> Finding:
     )
     return Finding(
         cause="iommu-off" if current == "off" else "iommu-translated",
-        evidence=f"{cmdline.join(words)} {effect}; that is someone's deliberate choice, so it is left",
+        evidence=f"{cmdline.join(args)} {effect}; that is someone's deliberate choice, so it is left",
         next_step="Set p2p_iommu=passthrough to replace it with passthrough mode.",
         severity="warning",
     )

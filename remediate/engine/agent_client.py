@@ -30,26 +30,26 @@ class Unreachable(NodeError):
         super().__init__("unreachable", message)
 
 
-class StayedAway(Unreachable):
+class RebootTimeout(Unreachable):
     """We have waited for it as long as we may."""
 
 
-class Answer(Record):
+class CommandResult(Record):
     status: int | None
     stdout: str
     stderr: str
 
 
-class Link(Protocol):
+class Transport(Protocol):
     def exchange(self, program: str, timeout: float) -> tuple[str, str]:
         """Start the agent as root with `program` on its input; return its output and its errors."""
 
     def reconnect(self) -> None: ...
 
 
-class Node:
-    def __init__(self, link: Link) -> None:
-        self.link = link
+class AgentClient:
+    def __init__(self, transport: Transport) -> None:
+        self.transport = transport
         # Variables for the commands of a change that names them. Unlike a step's own, no journal has them.
         self.secrets: dict[str, str] = {}
 
@@ -59,7 +59,7 @@ class Node:
         asked = json.dumps(arguments) if action == "apply" and self.secrets else ""
         environment = {name: value for name, value in self.secrets.items() if name in asked}
         program = bundle.program("main:serve", request, action == "probe", environment)
-        output, errors = self.link.exchange(program, timeout)
+        output, errors = self.transport.exchange(program, timeout)
         if len(output) > REPLY_LIMIT:
             raise NodeError(
                 "bad-reply", f"the node's reply is larger than the limit of {REPLY_LIMIT >> 20} MiB"

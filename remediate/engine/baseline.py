@@ -11,10 +11,10 @@ from remediate.agent.journal import FOLDER
 from remediate.boot import guard
 from remediate.boot.chains import chain_of, next_boot
 from remediate.diagnosis.readbacks import unmet
-from remediate.engine.session import Visit
+from remediate.engine.session import NodeSession
 from remediate.fixes import declared, driver_pin
 from remediate.fixes.base import Change
-from remediate.model.cmdline import BootArguments, Words
+from remediate.model.cmdline import Args, BootArguments
 from remediate.model.findings import Finding, Refused
 from remediate.model.record import Record
 from remediate.model.snapshot import Snapshot
@@ -30,7 +30,7 @@ class Baseline(Record):
     format: Literal[1] = 1
     run: str
     traits: dict[str, str]
-    arguments: Words
+    arguments: Args
     copy_gb_per_s: float | None
 
 
@@ -64,12 +64,12 @@ def slowest_copy(result: Verification | None) -> float | None:
     return min((pair.gb_per_s for pair in (result.pairs if result else ()) if pair.gb_per_s), default=None)
 
 
-def _now(visit: Visit) -> Baseline:
+def _now(session: NodeSession) -> Baseline:
     return Baseline(
-        run=visit.run_id,
-        traits=traits(visit.snapshot, visit.settings.gpu_ids),
-        arguments=guard.without_guard(visit.snapshot),
-        copy_gb_per_s=slowest_copy(visit.verification),
+        run=session.run_id,
+        traits=traits(session.snapshot, session.settings.gpu_ids),
+        arguments=guard.without_guard(session.snapshot),
+        copy_gb_per_s=slowest_copy(session.verification),
     )
 
 
@@ -84,43 +84,43 @@ def _stored(snapshot: Snapshot) -> Baseline | None:
         ) from None
 
 
-def is_outdated(visit: Visit) -> bool:
-    stored, now = _stored(visit.snapshot), _now(visit)
-    unsettled = visit.snapshot.journal.progress  # a trial's state is not the node's
+def is_outdated(session: NodeSession) -> bool:
+    stored, now = _stored(session.snapshot), _now(session)
+    unsettled = session.snapshot.journal.progress  # a trial's state is not the node's
     return not unsettled and (
         stored is None or (stored.traits, stored.arguments) != (now.traits, now.arguments)
     )
 
 
-def preview(visit: Visit) -> None:
-    if is_outdated(visit) or visit.plan:
+def preview(session: NodeSession) -> None:
+    if is_outdated(session) or session.plan:
         change = Change(fix="baseline", summary="record the baseline, if the node passes")
-        planned = plan.describe(change, visit.snapshot, declared=True)
-        visit.plan.append(planned.model_copy(update={"actions": (f"write {PATH}",)}))
+        planned = plan.describe(change, session.snapshot, declared=True)
+        session.plan.append(planned.model_copy(update={"actions": (f"write {PATH}",)}))
 
 
-def record(visit: Visit) -> None:
-    result, content = visit.verification, json.dumps(_now(visit).model_dump(), indent=1) + "\n"
-    with visit.leased():
-        visit.say("recording the baseline")
-        visit.apply(
-            visit.run_id,
+def record(session: NodeSession) -> None:
+    result, content = session.verification, json.dumps(_now(session).model_dump(), indent=1) + "\n"
+    with session.leased():
+        session.log("recording the baseline")
+        session.apply(
+            session.run_id,
             "baseline",
             "record the baseline",
             [Write(path=PATH, content=content, merge="discard")],
         )
-        visit.record(keep=[visit.snapshot.journal.changes[-1].id])
-    visit.changes.append(visit.snapshot.journal.changes[-1])
-    visit.verification = result  # a record of the node is no change to it
+        session.record(keep=[session.snapshot.journal.changes[-1].id])
+    session.changes.append(session.snapshot.journal.changes[-1])
+    session.verification = result  # a record of the node is no change to it
 
 
-def audit(visit: Visit) -> bool:
+def audit(session: NodeSession) -> bool:
     """Notes the drift. Returns False, as it never has anything to change."""
-    snapshot, settings = visit.snapshot, visit.settings
-    visit.note(*_drift_from_settings(visit), *_drift_from_journal(snapshot))
+    snapshot, settings = session.snapshot, session.settings
+    session.add_finding(*_drift_from_settings(session), *_drift_from_journal(snapshot))
     stored = _stored(snapshot)
     if stored is None:
-        visit.note(
+        session.add_finding(
             Finding(
                 cause="no-baseline",
                 evidence="no baseline is recorded",
@@ -133,8 +133,8 @@ def audit(visit: Visit) -> bool:
     for name in dict.fromkeys([*stored.traits, *now]):
         was, current = stored.traits.get(name, "none"), now.get(name, "none")
         if was != current:
-            visit.note(_drift(f"{name} was {was} in the baseline, and is {current} now"))
-    visit.note(*_drift_in_boots(snapshot, stored))
+            session.add_finding(_drift(f"{name} was {was} in the baseline, and is {current} now"))
+    session.add_finding(*_drift_in_boots(snapshot, stored))
     return False
 
 
@@ -146,13 +146,13 @@ def _drift_in_boots(snapshot: Snapshot, stored: Baseline) -> Iterator[Finding]:
     entry = next_boot(snapshot)
     boots = {"as booted": guard.without_guard(snapshot)}
     if entry:
-        boots["at the next boot"] = guard.ordinary(entry.words)
+        boots["at the next boot"] = guard.ordinary(entry.args)
         with contextlib.suppress(Refused):
             configured = guard.ordinary(chain_of(snapshot).configured())
             if BootArguments.between(boots["at the next boot"], configured):
                 boots["once the boot entries are regenerated"] = configured
-    for when, words in boots.items():
-        difference = BootArguments.between(stored.arguments, words)
+    for when, args in boots.items():
+        difference = BootArguments.between(stored.arguments, args)
         if difference:
             yield _drift(f"{when}, the kernel's arguments differ from the baseline: {difference.describe()}")
     for part, coming in ("kernel", entry and entry.kernel), ("driver", snapshot.driver.on_disk):
@@ -162,14 +162,14 @@ def _drift_in_boots(snapshot: Snapshot, stored: Baseline) -> Iterator[Finding]:
             )
 
 
-def _drift_from_settings(visit: Visit) -> Iterator[Finding]:
-    wanted = visit.settings.model_copy(update={"install_torch": False})
-    held = any(change.fix == driver_pin.FIX for change in visit.snapshot.journal.in_state("kept"))
+def _drift_from_settings(session: NodeSession) -> Iterator[Finding]:
+    wanted = session.settings.model_copy(update={"install_torch": False})
+    held = any(change.fix == driver_pin.FIX for change in session.snapshot.journal.in_state("kept"))
     if held and wanted.driver == "keep":  # onboarding declares the hold, with no setting to show for it
         wanted = wanted.model_copy(update={"driver": "hold"})
-    proposals = plan.propose(declared.all_of(wanted), visit.snapshot, wanted)
+    proposals = plan.propose(declared.all_of(wanted), session.snapshot, wanted)
     for change in proposals.changes:
-        missing = change.arguments.unmet(visit.snapshot.booted)
+        missing = change.arguments.unmet(session.snapshot.booted)
         when = "as booted" if missing or not change.arguments else "at the next boot"
         yield _drift(
             f"{when}, a declared setting is not met; it takes this: {change.summary}",
@@ -191,12 +191,12 @@ def _drift_from_journal(snapshot: Snapshot) -> Iterator[Finding]:
             if problem:
                 yield _drift(f"as booted, an earlier change is undone: {problem}", "Run deploy/fix_p2p.py.")
     entry = next_boot(snapshot)
-    for when, words in (
+    for when, args in (
         ("as booted", snapshot.booted),
-        ("at the next boot", entry.words if entry else snapshot.booted),
+        ("at the next boot", entry.args if entry else snapshot.booted),
     ):
-        if kept.unmet(words):
+        if kept.unmet(args):
             yield _drift(
-                f"{when}, an earlier change is undone: {', '.join(kept.unmet(words))}",
+                f"{when}, an earlier change is undone: {', '.join(kept.unmet(args))}",
                 "Run deploy/fix_p2p.py.",
             )

@@ -1,7 +1,7 @@
 """Remove the stale locks of torch's extension builds."""
 
 from remediate.diagnosis.extension_locks import describe
-from remediate.engine.agent_client import Node
+from remediate.engine.agent_client import AgentClient
 from remediate.model.extension_locks import ExtensionLock
 from remediate.model.findings import Finding
 from remediate.model.record import Record
@@ -12,8 +12,8 @@ class _Removal(Record):
     extension_locks: tuple[ExtensionLock, ...]
 
 
-def remove_stale(node: Node, snapshot: Snapshot) -> list[Finding]:
+def remove_stale(client: AgentClient, snapshot: Snapshot) -> list[Finding]:
     """Cured findings for the locks that were removed, and others for those that were left."""
     paths = [lock.path for lock in snapshot.extension_locks if lock.removable]
-    tried = node.fetch(_Removal, "remove_locks", {"paths": paths}).extension_locks if paths else ()
+    tried = client.fetch(_Removal, "remove_locks", {"paths": paths}).extension_locks if paths else ()
     return describe([*tried, *(lock for lock in snapshot.extension_locks if not lock.removable)])

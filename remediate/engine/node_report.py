@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from remediate.boot.chains import chain_of, next_boot
 from remediate.diagnosis import diagnose
-from remediate.engine.session import Visit
+from remediate.engine.session import NodeSession
 from remediate.model import cmdline
 from remediate.model.findings import SEVERITIES, Finding, Refused
 from remediate.model.snapshot import JournalEntry, Snapshot
@@ -12,45 +12,47 @@ from remediate.model.verification import Result, Verification
 from remediate.report.model import ChangeRecord, NodeReport
 
 
-def node_result(visit: Visit) -> Result:
+def node_result(session: NodeSession) -> Result:
     """Copies between three GPUs do not pass a node that should have four."""
-    if visit.verification is None or visit.last_snapshot is None:
+    if session.verification is None or session.last_snapshot is None:
         return "unverified"
-    expected = visit.settings.expected_gpus
-    if expected and len(visit.last_snapshot.gpus(visit.settings.gpu_ids)) != expected:
+    expected = session.settings.expected_gpus
+    if expected and len(session.last_snapshot.gpus(session.settings.gpu_ids)) != expected:
         return "fail"
-    return visit.verification.result
+    return session.verification.result
 
 
-def node_report(visit: Visit, mode: str, dry: bool) -> NodeReport:
-    snapshot, measured = visit.last_snapshot, visit.verification
+def node_report(session: NodeSession, mode: str, dry: bool) -> NodeReport:
+    snapshot, measured = session.last_snapshot, session.verification
     found = (
-        diagnose(snapshot, visit.settings, measured) if snapshot and visit.outcome != "unreachable" else []
+        diagnose(snapshot, session.settings, measured)
+        if snapshot and session.outcome != "unreachable"
+        else []
     )
-    findings = _merged(found, visit.findings)
-    result = node_result(visit)
+    findings = _merged(found, session.findings)
+    result = node_result(session)
     if dry:
-        succeeded = snapshot is not None and visit.outcome == "unchanged"
+        succeeded = snapshot is not None and session.outcome == "unchanged"
     elif mode == "audit":
-        succeeded = not visit.fell_short and not any(finding.severity == "fault" for finding in findings)
+        succeeded = not session.incomplete and not any(finding.severity == "fault" for finding in findings)
     else:
-        succeeded = not visit.fell_short and (mode == "rollback" or result == "pass")
-    first = visit.first_verification
+        succeeded = not session.incomplete and (mode == "rollback" or result == "pass")
+    first = session.first_verification
     report = NodeReport(
-        name=visit.name,
-        simulated=visit.simulated,
+        name=session.name,
+        simulated=session.simulated,
         result=result,
-        outcome=visit.outcome,
+        outcome=session.outcome,
         succeeded=succeeded and snapshot is not None,
-        reboots=visit.reboots,
+        reboots=session.reboots,
         findings=findings,
         verification=measured or Verification(result="unverified", summary="not measured"),
         verification_before=first if first is not measured else None,
-        changes=_records(visit.changes),
-        tried=tuple(visit.tried),
-        plan=tuple(visit.plan) if dry else (),
+        changes=_records(session.changes),
+        tried=tuple(session.tried),
+        plan=tuple(session.plan) if dry else (),
     )
-    return report.model_copy(update=_description(snapshot, visit)) if snapshot else report
+    return report.model_copy(update=_description(snapshot, session)) if snapshot else report
 
 
 def _merged(found: Sequence[Finding], noted: Sequence[Finding]) -> tuple[Finding, ...]:
@@ -71,8 +73,8 @@ def _records(entries: Sequence[JournalEntry]) -> tuple[ChangeRecord, ...]:
     )
 
 
-def _description(snapshot: Snapshot, visit: Visit) -> dict[str, object]:
-    gpus, entry = snapshot.gpus(visit.settings.gpu_ids), next_boot(snapshot)
+def _description(snapshot: Snapshot, session: NodeSession) -> dict[str, object]:
+    gpus, entry = snapshot.gpus(session.settings.gpu_ids), next_boot(snapshot)
     try:
         chain = chain_of(snapshot).name
     except Refused:
@@ -80,7 +82,9 @@ def _description(snapshot: Snapshot, visit: Visit) -> dict[str, object]:
     return {
         "board": snapshot.board.title,
         "cpu_vendor": snapshot.cpu.vendor,
-        "iommu": "unknown" if visit.outcome == "unreachable" else snapshot.iommu_mode(visit.settings.gpu_ids),
+        "iommu": "unknown"
+        if session.outcome == "unreachable"
+        else snapshot.iommu_mode(session.settings.gpu_ids),
         "history": _records(snapshot.journal.changes),
         "bios": snapshot.board.bios_version,
         "cpu_model": snapshot.cpu.model,
@@ -90,7 +94,7 @@ def _description(snapshot: Snapshot, visit: Visit) -> dict[str, object]:
         "hypervisor": snapshot.hypervisor,
         "boot_chain": chain,
         "cmdline": snapshot.cmdline,
-        "next_cmdline": entry and cmdline.join(entry.words),
+        "next_cmdline": entry and cmdline.join(entry.args),
         "gpus": tuple(gpu.address for gpu in gpus),
         "devices": snapshot.branches_of(gpus),
         "unknown": snapshot.unknown,

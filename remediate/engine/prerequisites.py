@@ -3,21 +3,21 @@
 from collections.abc import Iterator
 
 from remediate.diagnosis import diagnose
-from remediate.engine.session import Visit
+from remediate.engine.session import NodeSession
 from remediate.model.findings import Finding
 from remediate.model.settings import Settings
 from remediate.model.snapshot import Snapshot
 from remediate.planning import verify_policy
 
 
-def inspect(visit: Visit) -> bool:
+def inspect(session: NodeSession) -> bool:
     """Ends the visit of a node that is not fit. Returns False, as it never has anything to change."""
-    snapshot, settings = visit.snapshot, visit.settings
+    snapshot, settings = session.snapshot, session.settings
     # The diagnosis says more about a cause than the bare check does.
     faults = {f.cause: f for f in reversed(diagnose(snapshot, settings)) if f.severity == "fault"}
     blockers = [faults.get(lack.cause, lack) for lack in _lacks(snapshot, settings)]
     if blockers:
-        visit.stop("refused", *blockers)
+        session.stop("refused", *blockers)
     return False
 
 

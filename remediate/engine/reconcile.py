@@ -7,7 +7,7 @@ from typing import Any
 
 from remediate.boot.chains import chain_of
 from remediate.engine import drain, trial_boot
-from remediate.engine.session import Visit
+from remediate.engine.session import NodeSession
 from remediate.fixes.base import Change
 from remediate.model.cmdline import BootArguments
 from remediate.model.snapshot import JournalEntry
@@ -17,7 +17,7 @@ from remediate.planning.progress import Progress
 MISSES_ALLOWED = 1
 
 
-class Broken(Exception):
+class CandidateFailed(Exception):
     """The candidate cannot be used. Unless `conclusive`, chance may have had a part."""
 
     def __init__(self, reason: str, conclusive: bool = True) -> None:
@@ -25,15 +25,15 @@ class Broken(Exception):
         self.conclusive = conclusive
 
 
-class Arrival:
-    def __init__(self, visit: Visit, progress: Progress) -> None:
-        self.visit = visit
+class Reconciler:
+    def __init__(self, session: NodeSession, progress: Progress) -> None:
+        self.session = session
         self.progress = progress
         self.watching = False  # this run has seen every boot since the trial was armed
 
     def save(self, **changed: Any) -> None:
         self.progress = self.progress.model_copy(update=changed)
-        self.visit.record(progress=self.progress.model_dump(mode="json"))
+        self.session.record(progress=self.progress.model_dump(mode="json"))
 
     def save_candidate(self, **changed: Any) -> None:
         self.save(candidate=self.progress.candidate.model_copy(update=changed))
@@ -49,7 +49,7 @@ class Arrival:
 
     @property
     def provisional(self) -> list[JournalEntry]:
-        return self.visit.snapshot.journal.in_state("provisional")
+        return self.session.snapshot.journal.in_state("provisional")
 
     @property
     def trial_id(self) -> str | None:
@@ -57,10 +57,10 @@ class Arrival:
         permanent = any(entry.arguments for entry in self.provisional if entry.fix == self.arguments_fix)
         return self.progress.trial_id(self.arguments) if self.arguments and not permanent else None
 
-    def arrive(self) -> bool:
+    def reconcile(self) -> bool:
         """False if the node waits for the user to reboot it."""
         while True:
-            self.visit.check_interrupt()
+            self.session.check_interrupt()
             self._undo_unwanted()
             self._apply_wanted()
             if not self._must_reboot():
@@ -69,14 +69,14 @@ class Arrival:
                 return True
             if self.trial_id:
                 self._arm(self.trial_id)
-            drain.remember_drain(self.visit)
-            if not self.visit.reboot():
+            drain.remember_drain(self.session)
+            if not self.session.reboot():
                 return False
             self.watching = True
 
     def _undo_unwanted(self) -> None:
         wanted = {change.fix for change in self.progress.wanted if change.steps or change.options}
-        for entry in reversed(self.visit.snapshot.journal.in_state("applying", "provisional", "undoing")):
+        for entry in reversed(self.session.snapshot.journal.in_state("applying", "provisional", "undoing")):
             if entry.trial:
                 is_wanted = entry.trial == self.trial_id
             else:
@@ -85,18 +85,18 @@ class Arrival:
                 self._undo(entry)
 
     def _undo(self, entry: JournalEntry) -> None:
-        boot_id = self.visit.snapshot.boot_id
+        boot_id = self.session.snapshot.boot_id
         booted_without_trial = (
             entry.needs_boot and entry.waits_in_boot != boot_id and not self._in_own_trial(entry)
         )
         if booted_without_trial and self.progress.stale_boot != boot_id:
             self.save(stale_boot=boot_id)
         if not entry.trial:
-            self.visit.say(f"undoing: {entry.summary}")
-        self.visit.undo(entry)
+            self.session.log(f"undoing: {entry.summary}")
+        self.session.undo(entry)
 
     def _in_own_trial(self, entry: JournalEntry) -> bool:
-        return bool(entry.arguments) and self.visit.snapshot.trial_id == self.progress.trial_id(
+        return bool(entry.arguments) and self.session.snapshot.trial_id == self.progress.trial_id(
             entry.arguments
         )
 
@@ -104,24 +104,24 @@ class Arrival:
         for change in self.progress.wanted:
             if change.steps:
                 self.apply(change)
-        if self.trial_id and chain_of(self.visit.snapshot).fallback() == "none":
+        if self.trial_id and chain_of(self.session.snapshot).fallback() == "none":
             trial_boot.make_permanent(
-                self.visit, self.progress.run, self.arguments_fix, self.progress.wanted, booted=False
+                self.session, self.progress.run, self.arguments_fix, self.progress.wanted, booted=False
             )
-            unmet = self.arguments.unmet(chain_of(self.visit.snapshot).next_boot().words)
+            unmet = self.arguments.unmet(chain_of(self.session.snapshot).next_boot().args)
             if unmet:
-                raise Broken(f"the boot entry did not take the change: {unmet[0]}")
+                raise CandidateFailed(f"the boot entry did not take the change: {unmet[0]}")
 
     def apply(self, change: Change) -> None:
         if not any(entry.fix == change.fix and not entry.arguments for entry in self.provisional):
-            self.visit.say(change.summary)
-            waits = self.visit.snapshot.boot_id if change.steps_need_boot else None
+            self.session.log(change.summary)
+            waits = self.session.snapshot.boot_id if change.steps_need_boot else None
             details: dict[str, Any] = {"needs_boot": change.steps_need_boot, "waits_in_boot": waits}
             details["readbacks"] = [readback.model_dump() for readback in change.readbacks]
-            self.visit.apply(self.progress.run, change.fix, change.summary, change.steps, **details)
+            self.session.apply(self.progress.run, change.fix, change.summary, change.steps, **details)
 
     def _must_reboot(self) -> bool:
-        snapshot = self.visit.snapshot
+        snapshot = self.session.snapshot
         waiting = [entry.waits_in_boot for entry in self.provisional if not entry.trial]
         if snapshot.boot_id in (self.progress.stale_boot, *waiting):
             return True
@@ -134,20 +134,20 @@ class Arrival:
         if staged and not self._needs_staging_again(staged, trial_id):
             return
         if staged:
-            self.visit.undo(staged)
-        trial_boot.stage(self.visit, self.progress.run, trial_id, self.arguments)
+            self.session.undo(staged)
+        trial_boot.stage(self.session, self.progress.run, trial_id, self.arguments)
 
     def _needs_staging_again(self, staged: JournalEntry, trial_id: str) -> bool:
-        snapshot, candidate = self.visit.snapshot, self.progress.candidate
+        snapshot, candidate = self.session.snapshot, self.progress.candidate
         chain = chain_of(snapshot)
-        outdated = staged.basis != trial_boot.basis(chain)
+        outdated = staged.basis != trial_boot.source_digest(chain)
         if staged.waits_in_boot == snapshot.boot_id:
             return outdated or chain.trial_expired()
         if snapshot.trial_id == trial_id or outdated:
             return True
         if chain.trial_unused(trial_id) and not (self.watching and chain.fallback() == "expiring"):
             if candidate.misses >= MISSES_ALLOWED:
-                raise Broken("the boot loader passed the trial by twice, and started the old entry")
+                raise CandidateFailed("the boot loader passed the trial by twice, and started the old entry")
             self.save_candidate(misses=candidate.misses + 1)
             return True
         if candidate.reached and not self.watching:
@@ -155,7 +155,9 @@ class Arrival:
             self.save_candidate(reached=False)
             return True
         if candidate.reached:  # a crash under test and a power cut look alike
-            raise Broken("the node went down in its trial boot, and fell back to its old arguments", False)
-        raise Broken(
+            raise CandidateFailed(
+                "the node went down in its trial boot, and fell back to its old arguments", False
+            )
+        raise CandidateFailed(
             "the trial boot did not come up, and the node fell back to its old arguments", self.watching
         )

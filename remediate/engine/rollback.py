@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from remediate.engine import drain
 from remediate.engine.agent_client import NodeError
 from remediate.engine.converge import check_reboot_is_possible, taking_turn
-from remediate.engine.session import Visit
+from remediate.engine.session import NodeSession
 from remediate.model.findings import Finding, Refused
 from remediate.model.snapshot import JournalEntry, JournalOverview, Snapshot
 from remediate.planning.plan import PlannedChange
@@ -52,15 +52,15 @@ def _stops_repair(snapshot: Snapshot, target: str | None) -> bool:
     return progress is not None and target in (ORIGINAL, progress["run"])
 
 
-def preview(visit: Visit, target: str | None) -> None:
-    for entry in selected(visit.snapshot, target):
-        visit.plan.append(
+def preview(session: NodeSession, target: str | None) -> None:
+    for entry in selected(session.snapshot, target):
+        session.plan.append(
             PlannedChange(
                 fix=entry.fix,
                 summary=f"undo {entry.id}: {entry.summary}",
                 declared=True,
                 cost="none",
-                reboot=_is_booted(entry, visit.snapshot),
+                reboot=_is_booted(entry, session.snapshot),
                 actions=tuple(f"restore {path}" for path in entry.paths),
                 notes=(),
                 files={},
@@ -68,54 +68,54 @@ def preview(visit: Visit, target: str | None) -> None:
         )
 
 
-def has_work(visit: Visit, target: str | None) -> bool:
-    snapshot = visit.snapshot
+def has_work(session: NodeSession, target: str | None) -> bool:
+    snapshot = session.snapshot
     if snapshot.journal.damage:
         raise NodeError("journal-damaged", snapshot.journal.damage)
     awaits_reboot = snapshot.journal.noted_in_boot("rollback", snapshot.boot_id)
     return bool(selected(snapshot, target) or _stops_repair(snapshot, target) or awaits_reboot)
 
 
-def roll_back(visit: Visit, target: str | None) -> None:
-    with taking_turn(visit, "rollback") as turn:
-        snapshot = visit.snapshot
+def roll_back(session: NodeSession, target: str | None) -> None:
+    with taking_turn(session, "rollback") as turn:
+        snapshot = session.snapshot
         entries, progress = selected(snapshot, target), snapshot.journal.progress
         in_abandoned_trial = bool(progress) and (snapshot.trial_id or "").startswith(
             (progress or {}).get("token", "")
         )
         needs_boot = in_abandoned_trial or any(_is_booted(entry, snapshot) for entry in entries)
         if needs_boot:
-            check_reboot_is_possible(visit)
+            check_reboot_is_possible(session)
         # The note comes first, so that an interrupted rollback still knows that it owes a reboot.
         owed = {"boot_id": snapshot.boot_id} if needs_boot else snapshot.journal.rollback
         if entries or progress:
-            visit.record(progress=None, exhausted=None, rollback=owed)
+            session.record(progress=None, exhausted=None, rollback=owed)
         for entry in entries:
-            visit.say(f"undoing: {entry.summary}")
-            visit.undo(entry)
-            visit.changes += [] if entry.trial else [entry.model_copy(update={"state": "undone"})]
-        visit.outcome = "rolled-back"
-        if visit.snapshot.journal.noted_in_boot("rollback", snapshot.boot_id):
-            drain.remember_drain(visit)
-            if not visit.reboot():
+            session.log(f"undoing: {entry.summary}")
+            session.undo(entry)
+            session.changes += [] if entry.trial else [entry.model_copy(update={"state": "undone"})]
+        session.outcome = "rolled-back"
+        if session.snapshot.journal.noted_in_boot("rollback", snapshot.boot_id):
+            drain.remember_drain(session)
+            if not session.reboot():
                 return
-        _note_arguments_that_stay(visit, entries)
+        _note_arguments_that_stay(session, entries)
         turn.verdict = "succeeded"
-        visit.measured()
+        session.measured()
 
 
 def _is_booted(entry: JournalEntry, snapshot: Snapshot) -> bool:
     return entry.needs_boot and entry.waits_in_boot != snapshot.boot_id
 
 
-def _note_arguments_that_stay(visit: Visit, entries: list[JournalEntry]) -> None:
-    snapshot = visit.snapshot
-    still_wanted = {word for entry in snapshot.journal.in_state("kept") for word in entry.arguments.add}
+def _note_arguments_that_stay(session: NodeSession, entries: list[JournalEntry]) -> None:
+    snapshot = session.snapshot
+    still_wanted = {arg for entry in snapshot.journal.in_state("kept") for arg in entry.arguments.add}
     for entry in entries:
         ours = set(entry.arguments.add) - set(entry.arguments_before) - still_wanted
-        remaining = [word for word in snapshot.booted if word in ours]
+        remaining = [arg for arg in snapshot.booted if arg in ours]
         if remaining:
-            visit.note(
+            session.add_finding(
                 Finding(
                     cause="set-elsewhere",
                     evidence=f"the node still boots with {' '.join(remaining)}: someone else has set it too",

@@ -98,7 +98,7 @@ class Rollout:
             raise
         finally:
             group.at_work -= 1
-            self._account(name, turn, canary)
+            self._count_verdict(name, turn, canary)
             self._leave(name)
 
     def stays_down(self, name: str) -> None:
@@ -123,7 +123,7 @@ class Rollout:
         canary = group.failed_canary if group else None
         return self.halted or (canary and f"its canary, {canary}, failed")
 
-    def _account(self, name: str, turn: Turn, canary: bool) -> None:
+    def _count_verdict(self, name: str, turn: Turn, canary: bool) -> None:
         if turn.verdict == "succeeded":
             turn.group.succeeded += 1
         elif turn.verdict != "undecided":

@@ -10,7 +10,7 @@ import time
 from abc import ABC, abstractmethod
 
 from remediate.agent.system import SAFE_PATH
-from remediate.engine.agent_client import Answer, Node, NodeError
+from remediate.engine.agent_client import AgentClient, CommandResult, NodeError
 from remediate.model.settings import Settings
 from remediate.model.snapshot import Snapshot
 
@@ -45,17 +45,17 @@ class Scheduler(ABC):
 class Slurm(Scheduler):
     """Slurm's own commands, run on the node as root."""
 
-    def __init__(self, node: Node, hostname: str) -> None:
-        self.node = node
+    def __init__(self, client: AgentClient, hostname: str) -> None:
+        self.client = client
         self.name = self._name_of(hostname)
         self._daemon_started: str | None = None
 
     def _name_of(self, hostname: str) -> str:
         short = hostname.partition(".")[0]
         for name in dict.fromkeys([short, hostname]):
-            answer = self._ask("scontrol", "show", "aliases", name)
-            if answer.status == 0 and answer.stdout.split():
-                return answer.stdout.split()[0]
+            done = self._ask("scontrol", "show", "aliases", name)
+            if done.status == 0 and done.stdout.split():
+                return done.stdout.split()[0]
         return short
 
     def drained_by(self, ours_on_record: bool) -> str | None:
@@ -93,16 +93,18 @@ class Slurm(Scheduler):
             "squeue", "--all", "--noheader", f"--nodelist={self.name}", states, "--format=%i"
         ).split()
 
-    def _ask(self, *argv: str) -> Answer:
-        return self.node.fetch(Answer, "ask", {"argv": argv, "timeout": 60, "env": {"PATH": SLURM_PATH}})
+    def _ask(self, *argv: str) -> CommandResult:
+        return self.client.fetch(
+            CommandResult, "ask", {"argv": argv, "timeout": 60, "env": {"PATH": SLURM_PATH}}
+        )
 
     def _run(self, *argv: str) -> str:
-        answer = self._ask(*argv)
-        if answer.status != 0:
+        done = self._ask(*argv)
+        if done.status != 0:
             raise NodeError(
-                "drain", f"`{' '.join(argv[:3])}` failed: {(answer.stderr or answer.stdout).strip()[-300:]}"
+                "drain", f"`{' '.join(argv[:3])}` failed: {(done.stderr or done.stdout).strip()[-300:]}"
             )
-        return answer.stdout
+        return done.stdout
 
 
 def _field(pattern: str, shown: str) -> str | None:
@@ -158,12 +160,12 @@ class Commands(Scheduler):
         return status
 
 
-def scheduler_of(name: str, node: Node, snapshot: Snapshot, settings: Settings) -> Scheduler | None:
+def scheduler_of(name: str, client: AgentClient, snapshot: Snapshot, settings: Settings) -> Scheduler | None:
     if settings.drain == "none":
         return None
     if settings.drain_command:
         return Commands(settings, name, snapshot.hostname or "")
     drained_in_slurm = (snapshot.journal.drain or {}).get("by") == "slurm"
     if settings.drain == "slurm" or "slurm" in snapshot.schedulers or drained_in_slurm:
-        return Slurm(node, snapshot.hostname or name)
+        return Slurm(client, snapshot.hostname or name)
     return None

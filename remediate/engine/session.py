@@ -8,7 +8,7 @@ from typing import Any
 
 from remediate.boot.chains import chain_of, next_boot
 from remediate.engine import run_identity
-from remediate.engine.agent_client import Node, NodeError, StayedAway, Unreachable
+from remediate.engine.agent_client import AgentClient, NodeError, RebootTimeout, Unreachable
 from remediate.engine.rollout import Rollout, Skipped
 from remediate.model.findings import Finding, Refused
 from remediate.model.settings import Settings
@@ -37,18 +37,18 @@ NEXT_STEPS = {
 
 
 @dataclass
-class Visit:
+class NodeSession:
     name: str
-    node: Node
+    client: AgentClient
     settings: Settings
     run_id: str
     rollout: Rollout
-    say: Callable[[str], None]
+    log: Callable[[str], None]
     simulated: bool = False
     role: str | None = None  # "a jump host", say, for a node that must stay up
 
     outcome: Outcome = "unchanged"
-    fell_short: bool = False  # something that was asked for did not happen
+    incomplete: bool = False  # something that was asked for did not happen
     ended: bool = False  # later operations leave the node alone
     reboots: int = 0
     findings: list[Finding] = field(default_factory=list)
@@ -58,7 +58,7 @@ class Visit:
     first_verification: Verification | None = None
     verification: Verification | None = None  # only while it is current
     last_snapshot: Snapshot | None = None
-    touched: bool = False
+    modified: bool = False
     out_of_service: bool = False
     _probed_at: float | None = None
     _leased: bool = False
@@ -71,7 +71,7 @@ class Visit:
 
     def probe(self) -> Snapshot:
         previous = self.last_snapshot
-        self.last_snapshot = self.node.probe(self.settings.nvml_timeout)
+        self.last_snapshot = self.client.probe(self.settings.nvml_timeout)
         self._probed_at = time.monotonic()
         if previous and previous.boot_id != self.last_snapshot.boot_id:
             self.verification = None
@@ -82,7 +82,7 @@ class Visit:
         recent = self._probed_at and time.monotonic() - self._probed_at < FRESH_SECONDS
         return self.snapshot if recent else self.probe()
 
-    def forget(self) -> None:
+    def invalidate(self) -> None:
         """The node may have changed."""
         self._probed_at = self.verification = None
 
@@ -97,14 +97,14 @@ class Visit:
             request = verify_policy.request(snapshot, self.settings, env)
             for gpu in request.get("gpus", ()):
                 if gpu["display"]:
-                    self.say(
+                    self.log(
                         f"warning: {gpu['address']} drives a display, which may freeze if the test hangs"
                     )
-            self.say("verifying")
-            result = self.node.fetch(Verification, "verify", request, CHANGE_SECONDS)
+            self.log("verifying")
+            result = self.client.fetch(Verification, "verify", request, CHANGE_SECONDS)
             if result.result == "fail":
                 self.probe()  # the failure may have left faults in the kernel's log
-        self.say(f"{result.result}: {result.summary}")
+        self.log(f"{result.result}: {result.summary}")
         if env is None:
             self.verification = result
             self.first_verification = self.first_verification or result
@@ -115,17 +115,17 @@ class Visit:
 
     # Reporting
 
-    def note(self, *findings: Finding) -> None:
+    def add_finding(self, *findings: Finding) -> None:
         self.findings += [finding for finding in findings if finding not in self.findings]
 
     def stop(self, outcome: Outcome, *findings: Finding) -> None:
         """End the visit short of its goal. A refusal does not hide what was changed before it."""
         if self.outcome == "unchanged" or outcome not in ("refused", "skipped"):
             self.outcome = outcome
-        self.fell_short = self.ended = True
-        self.note(*findings)
+        self.incomplete = self.ended = True
+        self.add_finding(*findings)
         for finding in findings:
-            self.say(f"{outcome}: {finding.evidence}")
+            self.log(f"{outcome}: {finding.evidence}")
 
     def check_interrupt(self) -> None:
         if self.rollout.interrupted:
@@ -139,12 +139,12 @@ class Visit:
             )
 
     @contextlib.contextmanager
-    def contained(self) -> Iterator[None]:
+    def catch_errors(self) -> Iterator[None]:
         """Whatever goes wrong on this node becomes its result, and spares the others."""
         try:
             yield
         except Skipped as skipped:
-            under_way = self.last_snapshot and self.last_snapshot.journal.progress and self.touched
+            under_way = self.last_snapshot and self.last_snapshot.journal.progress and self.modified
             self.stop(
                 "reboot-pending" if under_way and skipped.finding.cause == "interrupted" else "skipped",
                 skipped.finding,
@@ -153,7 +153,7 @@ class Visit:
             self.stop("refused", refusal.finding)
         except NodeError as error:
             lost = isinstance(error, Unreachable)
-            if lost or self.touched:
+            if lost or self.modified:
                 self.verification = None
             next_step = NEXT_STEPS.get(
                 error.cause, "Correct that, then run this again: it resumes or undoes its work."
@@ -188,7 +188,7 @@ class Visit:
         finally:
             self._leased = False
             with contextlib.suppress(NodeError):  # it lapses by itself
-                self.node.request(
+                self.client.request(
                     "release", {"owner": run_identity.lease_owner(self.run_id), "lease_seconds": 0}, 30
                 )
 
@@ -203,15 +203,20 @@ class Visit:
         self._mutate("apply", change=change, acts_now=not (details.get("trial") or details.get("needs_boot")))
 
     def undo(self, entry: JournalEntry) -> None:
-        sweep = chain_of(self.snapshot).sweep(entry) if entry.arguments else ()
+        cleanup_steps = chain_of(self.snapshot).cleanup_steps(entry) if entry.arguments else ()
         acts_now = not entry.trial and not entry.arguments
-        self._mutate("undo", id=entry.id, sweep=[step.model_dump() for step in sweep], acts_now=acts_now)
+        self._mutate(
+            "undo",
+            id=entry.id,
+            cleanup_steps=[step.model_dump() for step in cleanup_steps],
+            acts_now=acts_now,
+        )
 
     def record(self, keep: Sequence[str] = (), **notes: dict[str, Any] | None) -> None:
         self._request("record", keep=keep, notes=notes)
 
     def _mutate(self, action: str, acts_now: bool, **details: Any) -> None:
-        self.touched = True
+        self.modified = True
         try:
             self._request(action, **details)
         finally:
@@ -226,7 +231,7 @@ class Visit:
             **details,
         }
         timeout = CHANGE_SECONDS if action in ("apply", "undo") else 120
-        journal = self.node.fetch(JournalOverview, action, arguments, timeout)
+        journal = self.client.fetch(JournalOverview, action, arguments, timeout)
         if self.last_snapshot:
             self.last_snapshot = self.last_snapshot.model_copy(update={"journal": journal})
 
@@ -246,9 +251,9 @@ class Visit:
         if obstacle:
             self.stop("reboot-pending", obstacle)
             return False
-        self.say("rebooting")
-        self.touched = True
-        self.forget()
+        self.log("rebooting")
+        self.modified = True
+        self.invalidate()
         with contextlib.suppress(Unreachable):  # it may go down before it answers
             self._request("reboot", self.settings.reboot_timeout + LEASE_SECONDS, boot_id=before.boot_id)
         self.wait_for_node(leaving_boot=before.boot_id)
@@ -257,14 +262,14 @@ class Visit:
 
     def wait_for_node(self, leaving_boot: str | None = None) -> None:
         deadline = time.monotonic() + self.settings.reboot_timeout
-        self.forget()
+        self.invalidate()
         while True:
             try:
-                self.node.link.reconnect()
-                if self.node.request("boot_id", {}, 60) != leaving_boot:
+                self.client.transport.reconnect()
+                if self.client.request("boot_id", {}, 60) != leaving_boot:
                     self._request("renew")
                     # SSH comes up before the driver's services do.
-                    self.node.request(
+                    self.client.request(
                         "ask",
                         {"argv": ["systemctl", "is-system-running", "--wait"], "timeout": STARTUP_SECONDS},
                         STARTUP_SECONDS + 60,
@@ -279,13 +284,15 @@ class Visit:
             self.check_interrupt()
             if time.monotonic() >= deadline:
                 waited = f"{self.settings.reboot_timeout:.0f} s"
-                raise StayedAway(f"it did not come back within {waited} ({problem}). {self._outlook()}")
+                raise RebootTimeout(
+                    f"it did not come back within {waited} ({problem}). {self._describe_next_boot()}"
+                )
             time.sleep(min(POLL_SECONDS, self.settings.reboot_timeout / 4))
 
-    def _outlook(self) -> str:
+    def _describe_next_boot(self) -> str:
         entry = next_boot(self.last_snapshot) if self.last_snapshot else None
         if not entry or not self.last_snapshot:
             return "What it will boot next is unknown."
         on_trial = any(change.trial for change in self.last_snapshot.journal.changes)
         when = "Once its trial is used up" if on_trial else "When reset"
-        return f"{when}, it boots kernel {entry.kernel} with: {' '.join(entry.words)}"
+        return f"{when}, it boots kernel {entry.kernel} with: {' '.join(entry.args)}"

@@ -5,33 +5,35 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from remediate.engine.baseline import slowest_copy, traits
-from remediate.engine.session import Visit
+from remediate.engine.session import NodeSession
 from remediate.model.findings import Finding
 
 SLOWER_THAN_SIBLINGS = 0.75
 ADVICE = "Bring it in line, unless it is meant to differ."
 
 
-def sibling_differences(visits: Sequence[Visit]) -> Iterator[tuple[Visit, list[Finding]]]:
-    families: dict[object, list[tuple[Visit, dict[str, str]]]] = defaultdict(list)
-    for visit in visits:
-        snapshot, ids = visit.last_snapshot, visit.settings.gpu_ids
-        if snapshot and visit.outcome != "unreachable":
+def sibling_differences(sessions: Sequence[NodeSession]) -> Iterator[tuple[NodeSession, list[Finding]]]:
+    families: dict[object, list[tuple[NodeSession, dict[str, str]]]] = defaultdict(list)
+    for session in sessions:
+        snapshot, ids = session.last_snapshot, session.settings.gpu_ids
+        if snapshot and session.outcome != "unreachable":
             models = frozenset(gpu.id for gpu in snapshot.gpus(ids))
-            families[snapshot.board.title, snapshot.cpu.model, models].append((visit, traits(snapshot, ids)))
+            families[snapshot.board.title, snapshot.cpu.model, models].append(
+                (session, traits(snapshot, ids))
+            )
     for family in families.values():
         values: dict[str, Counter[str]] = defaultdict(Counter)
         for _, own in family:
             for name, value in own.items():
                 values[name][value] += 1
-        speeds = [speed for visit, _ in family if (speed := slowest_copy(visit.verification))]
+        speeds = [speed for session, _ in family if (speed := slowest_copy(session.verification))]
         typical = statistics.median_high(speeds or [0])
-        for visit, own in family:
+        for session, own in family:
             odd = list(_odd_traits(own, values, len(family)))
-            speed = slowest_copy(visit.verification)
+            speed = slowest_copy(session.verification)
             if speed and speed < SLOWER_THAN_SIBLINGS * typical:
                 odd.append(f"its slowest copy runs at {speed:.1f} GB/s, and its siblings' at {typical:.1f}")
-            yield visit, [_difference(evidence) for evidence in odd]
+            yield session, [_difference(evidence) for evidence in odd]
 
 
 def _odd_traits(own: dict[str, str], values: dict[str, Counter[str]], family: int) -> Iterator[str]:

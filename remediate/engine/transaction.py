@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from remediate.diagnosis import diagnose
 from remediate.diagnosis.readbacks import unmet
 from remediate.engine import trial_boot
-from remediate.engine.agent_client import NodeError, StayedAway, Unreachable
-from remediate.engine.reconcile import Arrival, Broken
+from remediate.engine.agent_client import NodeError, RebootTimeout, Unreachable
+from remediate.engine.reconcile import CandidateFailed, Reconciler
 from remediate.engine.rollout import Skipped
-from remediate.engine.session import Visit
+from remediate.engine.session import NodeSession
 from remediate.fixes.base import Change
 from remediate.model.findings import Finding, Refused
 from remediate.model.readback import GroupsSplit
@@ -21,9 +21,9 @@ RECONNECTIONS = 3
 
 
 class Transaction:
-    def __init__(self, visit: Visit, progress: Progress) -> None:
-        self.visit = visit
-        self.state = Arrival(visit, progress)
+    def __init__(self, session: NodeSession, progress: Progress) -> None:
+        self.session = session
+        self.state = Reconciler(session, progress)
 
     @property
     def progress(self) -> Progress:
@@ -47,12 +47,12 @@ class Transaction:
                 return self._run()
             except Unreachable as error:
                 losses += 1
-                if losses > RECONNECTIONS or isinstance(error, StayedAway):
+                if losses > RECONNECTIONS or isinstance(error, RebootTimeout):
                     raise
-                self.visit.say(f"{error}; waiting for the node")
-                self.visit.wait_for_node()
+                self.session.log(f"{error}; waiting for the node")
+                self.session.wait_for_node()
                 self.state.watching = True
-                stored = self.visit.snapshot.journal.progress
+                stored = self.session.snapshot.journal.progress
                 if stored is None:  # only the last reply was lost
                     self._report_end()
                     return not self.progress.giving_up
@@ -61,21 +61,21 @@ class Transaction:
     def _run(self) -> bool | None:
         while not self.progress.giving_up:
             try:
-                if not self.state.arrive():
+                if not self.state.reconcile():
                     return None
                 attempts = (*self.progress.attempts, self._judge())
                 move = self._search(attempts)
                 if move.action == "keep":
                     self._keep(attempts)
                     return True
-            except (Broken, Refused, NodeError) as error:
+            except (CandidateFailed, Refused, NodeError) as error:
                 if isinstance(error, NodeError) and error.cause != "failed":
                     raise
                 attempts = (*self.progress.attempts, self._failed(error))
                 # A full disk or a failing tool is no reason to try a costlier fix.
-                move = self._search(attempts) if isinstance(error, Broken) else Move("give up")
+                move = self._search(attempts) if isinstance(error, CandidateFailed) else Move("give up")
             self._follow(move, attempts)
-        if not self.state.arrive():
+        if not self.state.reconcile():
             return None
         self._give_up()
         return False
@@ -88,9 +88,9 @@ class Transaction:
         return search.next_move(None if progress.proven is None else frozenset(progress.proven))
 
     def _follow(self, move: Move, attempts: Sequence[Attempt]) -> None:
-        wedged = self.visit.verification is not None and self.visit.verification.wedged
+        wedged = self.session.verification is not None and self.session.verification.wedged
         reboot = move.action == "try" and (move.fresh_boot or wedged)
-        self.visit.tried = list(attempts)
+        self.session.tried = list(attempts)
         self.state.watching = False
         self.state.save(
             attempts=tuple(attempts),
@@ -98,44 +98,44 @@ class Transaction:
                 fixes=tuple(rung.fix for rung in self.progress.rungs if rung.fix in move.fixes)
             ),
             giving_up=move.action == "give up",
-            stale_boot=self.visit.snapshot.boot_id if reboot else self.progress.stale_boot,
+            stale_boot=self.session.snapshot.boot_id if reboot else self.progress.stale_boot,
         )
         if reboot and not move.fixes:
-            self.visit.say("a reboot alone may cure this, so that comes before any costly fix")
+            self.session.log("a reboot alone may cure this, so that comes before any costly fix")
 
     @property
     def _in_first_boot(self) -> bool:
-        return self.visit.snapshot.boot_id == self.progress.first_boot
+        return self.session.snapshot.boot_id == self.progress.first_boot
 
     def _failed(self, error: Exception) -> Attempt:
-        self.visit.say(f"failed: {error}")
+        self.session.log(f"failed: {error}")
         # A full disk or a failing tool can be mended without a reboot, so it does not bar the next run.
-        if not (isinstance(error, Broken) and error.conclusive):
+        if not (isinstance(error, CandidateFailed) and error.conclusive):
             self.state.progress = self.progress.model_copy(update={"conclusive": False})
         if isinstance(error, Refused):
-            self.visit.note(error.finding)
+            self.session.add_finding(error.finding)
         return Attempt(fixes=self.progress.candidate.fixes, verdict="broken", detail=str(error))
 
     def _judge(self) -> Attempt:
-        visit, progress = self.visit, self.progress
+        session, progress = self.session, self.progress
         readbacks = [readback for change in progress.wanted for readback in change.readbacks]
         may_split = any(isinstance(readback, GroupsSplit) for readback in readbacks)
-        snapshot = visit.snapshot
-        loss = progress.reference.loss(snapshot, visit.settings.gpu_ids, may_split)
+        snapshot = session.snapshot
+        loss = progress.reference.loss(snapshot, session.settings.gpu_ids, may_split)
         for problem in (
             loss,
             *self.state.arguments.unmet(snapshot.booted),
             *(unmet(r, snapshot) for r in readbacks),
         ):
             if problem:
-                raise Broken(problem)
+                raise CandidateFailed(problem)
         for change in progress.wanted:
             if change.options:
                 self._apply_fastest_option(change)
         result = self._measure()
         regression = verify_policy.regression(progress.before, result)
         if regression:
-            raise Broken(regression)
+            raise CandidateFailed(regression)
         return Attempt(
             fixes=progress.candidate.fixes,
             verdict="pass" if self._good_enough(result) else result.result,
@@ -145,7 +145,7 @@ class Transaction:
         )
 
     def _measure(self, env: dict[str, str] | None = None) -> Verification:
-        result = self.visit.measured() if env is None else self.visit.verify(env)
+        result = self.session.measured() if env is None else self.session.verify(env)
         if result.cause == "busy" and self.progress.before.cause != "busy":
             # That says nothing about the candidate, which stays as it is for the next run.
             raise Skipped(
@@ -171,7 +171,7 @@ class Transaction:
             return
         speeds = {}
         for option in change.options:
-            self.visit.say(f"trying {option.name}")
+            self.session.log(f"trying {option.name}")
             result = self._measure(option.env)
             if result.result == "pass":
                 speeds[option.name] = result.collective_gb_per_s or 0.0
@@ -184,52 +184,54 @@ class Transaction:
         )
 
     def _keep(self, attempts: Sequence[Attempt]) -> None:
-        visit, state = self.visit, self.state
+        session, state = self.session, self.state
         for entry in state.provisional:
             if entry.trial:
-                visit.undo(entry)
+                session.undo(entry)
         if state.trial_id:
             trial_boot.make_permanent(
-                visit, self.progress.run, state.arguments_fix, self.progress.wanted, booted=True
+                session, self.progress.run, state.arguments_fix, self.progress.wanted, booted=True
             )
-        difference = state.arguments and trial_boot.difference_from_trial(visit)
+        difference = state.arguments and trial_boot.difference_from_trial(session)
         if difference:
             raise Refused(
                 "boot-settings", difference, "Find what else sets the arguments, and run this again."
             )
-        visit.tried = list(attempts)
-        visit.record(keep=[entry.id for entry in state.provisional], progress=None, exhausted=None)
+        session.tried = list(attempts)
+        session.record(keep=[entry.id for entry in state.provisional], progress=None, exhausted=None)
         self._report_end()
 
     def _give_up(self) -> None:
-        self.visit.tried = list(self.progress.attempts)
-        self.visit.measured()
+        self.session.tried = list(self.progress.attempts)
+        self.session.measured()
         exhausted = {
-            "boot_id": self.visit.snapshot.boot_id,
+            "boot_id": self.session.snapshot.boot_id,
             "key": self.progress.retry_key,
             "attempts": [attempt.model_dump() for attempt in self.progress.attempts],
         }
-        self.visit.record(progress=None, exhausted=exhausted if self.progress.conclusive else None)
+        self.session.record(progress=None, exhausted=exhausted if self.progress.conclusive else None)
         self._report_end()
 
     def _report_end(self) -> None:
-        visit, progress = self.visit, self.progress
+        session, progress = self.session, self.progress
         if progress.giving_up:
             if progress.attempts:
-                visit.stop("rolled-back", nothing_helped(progress.attempts, progress.declared))
-                visit.note(*progress.refusals)
+                session.stop("rolled-back", nothing_helped(progress.attempts, progress.declared))
+                session.add_finding(*progress.refusals)
             return
-        kept = visit.snapshot.journal.in_state("kept")
-        visit.changes += [entry for entry in kept if entry.run == progress.run and entry not in visit.changes]
+        kept = session.snapshot.journal.in_state("kept")
+        session.changes += [
+            entry for entry in kept if entry.run == progress.run and entry not in session.changes
+        ]
         workarounds = [rung for rung in progress.wanted if rung.cost == "bandwidth"]
-        visit.outcome = "workaround" if workarounds or visit.outcome == "workaround" else "repaired"
-        result = visit.measured()
+        session.outcome = "workaround" if workarounds or session.outcome == "workaround" else "repaired"
+        result = session.measured()
         if workarounds:
-            visit.note(_price(workarounds, result), *progress.refusals)
+            session.add_finding(_price(workarounds, result), *progress.refusals)
         if result.result == "pass" and progress.before.result != "pass":
             # A workaround leaves the cause, and so the advice on it.
             settled = {"cured": True} | ({} if workarounds else {"next_step": "Nothing more is needed."})
-            visit.note(*(finding.model_copy(update=settled) for finding in self._cured(result)))
+            session.add_finding(*(finding.model_copy(update=settled) for finding in self._cured(result)))
 
     def _cured(self, result: Verification) -> list[Finding]:
         progress = self.progress
@@ -238,7 +240,8 @@ class Transaction:
             return [Finding(cause="cleared-by-reboot", evidence=evidence)]
         cured = [change.cures for change in progress.wanted if change.cures]
         accounted = {
-            finding.cause for finding in (*cured, *diagnose(self.visit.snapshot, self.visit.settings, result))
+            finding.cause
+            for finding in (*cured, *diagnose(self.session.snapshot, self.session.settings, result))
         }
         gone = [
             f for f in progress.findings if f.severity == "fault" and f.cause not in accounted | {"unknown"}

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from remediate.boot.chains import configured_words
-from remediate.fixes.base import Case, Change, Fix
+from remediate.boot.chains import configured_args
+from remediate.fixes.base import Change, Fix, FixContext
 from remediate.fixes.iommu import refuse_in_guest
 from remediate.model import acs_topology, cmdline
-from remediate.model.cmdline import BootArguments, Words
+from remediate.model.cmdline import Args, BootArguments
 from remediate.model.findings import Finding, Refused
 from remediate.model.pci import ACS_ISOLATION, ACS_REDIRECT, PciDevice, addresses
 from remediate.model.readback import RedirectCleared
@@ -22,13 +22,13 @@ class AcsDirect(Fix):
     scope: acs_topology.Scope
     declared: bool = False
 
-    def propose(self, case: Case) -> Change | None:
-        snapshot, settings = case.snapshot, case.settings
-        if not self.declared and (settings.acs != "auto" or not case.p2p_may_be_at_fault):
+    def propose(self, context: FixContext) -> Change | None:
+        snapshot, settings = context.snapshot, context.settings
+        if not self.declared and (settings.acs != "auto" or not context.p2p_may_be_at_fault):
             return None
         refuse_in_guest(snapshot)
-        configured = configured_words(snapshot)
-        ports = self._ports(case, configured)
+        configured = configured_args(snapshot)
+        ports = self._ports(context, configured)
         if not ports:
             return None
         tree = snapshot.tree
@@ -71,10 +71,10 @@ class AcsDirect(Fix):
             replaces=("acs-switch",) if self.scope == "root" else (),
         )
 
-    def _ports(self, case: Case, configured: Words) -> list[PciDevice]:
-        tree, ids = case.snapshot.tree, case.settings.gpu_ids
+    def _ports(self, context: FixContext, configured: Args) -> list[PciDevice]:
+        tree, ids = context.snapshot.tree, context.settings.gpu_ids
         # A declaration is about every selected GPU, so one that a VM has must end in a refusal.
-        gpus = case.snapshot.gpus(ids) if self.declared else case.snapshot.host_gpus(ids)
+        gpus = context.snapshot.gpus(ids) if self.declared else context.snapshot.host_gpus(ids)
         between = acs_topology.ports_between(tree, gpus, self.scope)
         unread = [port for port in between if not port.acs_known]
         if unread:
@@ -86,12 +86,12 @@ class AcsDirect(Fix):
             )
         ports = acs_topology.redirecting(between)
         if self.declared:
-            return [p for p in between if p in ports or _will_redirect_again(case.snapshot, p, configured)]
+            return [p for p in between if p in ports or _will_redirect_again(context.snapshot, p, configured)]
         on_switches = acs_topology.redirecting(acs_topology.ports_between(tree, gpus, "switch"))
         return [] if self.scope == "root" and ports == on_switches else ports
 
 
-def _will_redirect_again(snapshot: Snapshot, port: PciDevice, configured: Words) -> bool:
+def _will_redirect_again(snapshot: Snapshot, port: PciDevice, configured: Args) -> bool:
     """A port that was cleared at run time, as with setpci, redirects again from the next boot."""
     if not (snapshot.iommu.units and port.acs and port.acs.capability & ACS_ISOLATION & ACS_REDIRECT):
         return False
@@ -114,20 +114,22 @@ def _refuse_if_passed_through(snapshot: Snapshot, ports: list[PciDevice]) -> Non
             )
 
 
-def _edit(configured: Words, paths: list[str]) -> BootArguments:
+def _edit(configured: Args, paths: list[str]) -> BootArguments:
     """One list with the old ports and the new. Other `pci=` options stay."""
     replaced = tuple(
-        w for w in cmdline.for_kernel(configured) if cmdline.key(w) == "pci" and acs_topology.OPTION in w
+        arg
+        for arg in cmdline.for_kernel(configured)
+        if cmdline.key(arg) == "pci" and acs_topology.OPTION in arg
     )
     others = [
         option
-        for word in replaced
-        for option in word[4:].split(",")
+        for arg in replaced
+        for option in arg[4:].split(",")
         if not option.startswith(acs_topology.OPTION)
     ]
     merged = ";".join(dict.fromkeys(acs_topology.listed_ports(configured) + paths))
-    word = "pci=" + ",".join([*dict.fromkeys(others), acs_topology.OPTION + merged])
-    return BootArguments(add=(word,), remove=tuple(old for old in replaced if old != word))
+    arg = "pci=" + ",".join([*dict.fromkeys(others), acs_topology.OPTION + merged])
+    return BootArguments(add=(arg,), remove=tuple(old for old in replaced if old != arg))
 
 
 def _merges(snapshot: Snapshot, ports: list[PciDevice]) -> list[str]:

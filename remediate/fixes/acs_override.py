@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from remediate.boot.chains import configured_words
-from remediate.fixes.base import Case, Change, Fix
+from remediate.boot.chains import configured_args
+from remediate.fixes.base import Change, Fix, FixContext
 from remediate.model import acs_topology, cmdline
 from remediate.model.cmdline import BootArguments
 from remediate.model.findings import Refused
@@ -20,10 +20,10 @@ RISK = (
 class AcsOverride(Fix):
     value: str
 
-    def propose(self, case: Case) -> Change | None:
-        snapshot, word = case.snapshot, f"{KEY}={self.value}"
-        configured = configured_words(snapshot)
-        if cmdline.in_effect(word, snapshot.booted) and cmdline.in_effect(word, configured):
+    def propose(self, context: FixContext) -> Change | None:
+        snapshot, arg = context.snapshot, f"{KEY}={self.value}"
+        configured = configured_args(snapshot)
+        if cmdline.in_effect(arg, snapshot.booted) and cmdline.in_effect(arg, configured):
             return None
         if not snapshot.iommu.units:
             raise Refused(
@@ -31,15 +31,15 @@ class AcsOverride(Fix):
                 "the IOMMU is off, so there are no groups to split",
                 "Set p2p_iommu=passthrough first.",
             )
-        others = tuple(other for other in configured if cmdline.key(other) == KEY and other != word)
+        others = tuple(other for other in configured if cmdline.key(other) == KEY and other != arg)
         # A new value may split the same groups as the old one, but only on a kernel that honoured that.
         already_split = cmdline.values(snapshot.booted, KEY) and acs_topology.shows_pretended_isolation(
             snapshot.tree
         )
         return Change(
             fix="acs-override",
-            summary=f"split IOMMU groups with {word}",
-            arguments=BootArguments(add=(word,), remove=others),
+            summary=f"split IOMMU groups with {arg}",
+            arguments=BootArguments(add=(arg,), remove=others),
             readbacks=() if already_split else (GroupsSplit(groups_before=len(snapshot.tree.groups())),),
             cost="isolation",
             notes=(RISK,),

@@ -45,11 +45,11 @@ class Change(Record):
 
 
 @dataclass(frozen=True)
-class Case:
+class FixContext:
     snapshot: Snapshot
     settings: Settings
     verification: Verification | None = None  # None where nothing was measured, as in a dry run
-    answer: Any = None  # the node's answer to the fix's question
+    query_result: Any = None  # the node's answer to the fix's question
 
     @property
     def p2p_may_be_at_fault(self) -> bool:
@@ -64,10 +64,10 @@ class Case:
 class Fix(ABC):
     """Pure. Subclasses are frozen dataclasses, so that their `repr` identifies them."""
 
-    def question(self, snapshot: Snapshot, settings: Settings) -> tuple[str, dict[str, Any]] | None:
+    def query(self, snapshot: Snapshot, settings: Settings) -> tuple[str, dict[str, Any]] | None:
         """A read-only request to the agent, for what a probe is too brief to find out."""
         return None
 
     @abstractmethod
-    def propose(self, case: Case) -> Change | None:
+    def propose(self, context: FixContext) -> Change | None:
         """The change to make, or None if there is nothing to do. Raises Refused where it would be unsafe."""

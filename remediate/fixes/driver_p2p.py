@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from remediate.boot.chains import configured_words
+from remediate.boot.chains import configured_args
 from remediate.diagnosis import drivers, firmware
-from remediate.fixes.base import Case, Change, Fix
+from remediate.fixes.base import Change, Fix, FixContext
 from remediate.fixes.iommu import refuse_in_guest
 from remediate.model import cmdline
 from remediate.model.cmdline import BootArguments
@@ -16,15 +16,15 @@ KEY, P2P_OFF = "nvidia.NVreg_RegistryDwords", "ForceP2P=0"
 
 @dataclass(frozen=True)
 class DriverP2POff(Fix):
-    def propose(self, case: Case) -> Change | None:
-        snapshot = case.snapshot
+    def propose(self, context: FixContext) -> Change | None:
+        snapshot = context.snapshot
         loaded = [
             entry.strip() for entry in (snapshot.driver.registry_dwords or "").split(";") if entry.strip()
         ]
-        if not snapshot.driver.loaded or not case.p2p_may_be_at_fault or P2P_OFF in loaded:
+        if not snapshot.driver.loaded or not context.p2p_may_be_at_fault or P2P_OFF in loaded:
             return None
         refuse_in_guest(snapshot)
-        if not case.settings.workarounds:
+        if not context.settings.workarounds:
             raise Refused(
                 "workaround-forbidden",
                 "turning P2P off in the driver was not tried, because p2p_workarounds is false",
@@ -33,15 +33,17 @@ class DriverP2POff(Fix):
             )
         # The argument overrides modprobe.d's value whole, so it carries the other keys along.
         entries = [entry for entry in loaded if not entry.startswith("ForceP2P=")] + [P2P_OFF]
-        word = f"{KEY}={';'.join(entries)}"
-        ids = case.settings.gpu_ids
-        suspect = drivers.known_false_p2p(snapshot, ids) or firmware.bar_too_small(snapshot, case.settings)
+        arg = f"{KEY}={';'.join(entries)}"
+        ids = context.settings.gpu_ids
+        suspect = drivers.known_false_p2p(snapshot, ids) or firmware.bar_too_small(snapshot, context.settings)
         return Change(
             fix="driver-p2p-off",
             summary="turn PCIe peer-to-peer off in the driver",
             arguments=BootArguments(
-                add=(word,),
-                remove=tuple(w for w in configured_words(snapshot) if cmdline.key(w) == KEY and w != word),
+                add=(arg,),
+                remove=tuple(
+                    arg for arg in configured_args(snapshot) if cmdline.key(arg) == KEY and arg != arg
+                ),
             ),
             readbacks=(DriverOption(registry_dword=P2P_OFF),),
             cost="bandwidth",

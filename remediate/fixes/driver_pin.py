@@ -8,13 +8,13 @@ from remediate.agent.packages.manager import KEPT, without
 from remediate.agent.packages.naming import Package
 from remediate.boot.chains import next_boot
 from remediate.diagnosis import drivers
-from remediate.fixes.base import Case, Change, Fix
+from remediate.fixes.base import Change, Fix, FixContext
 from remediate.model.findings import Finding, Refused
 from remediate.model.readback import DriverVersion
 from remediate.model.settings import Settings
 from remediate.model.snapshot import Snapshot
 from remediate.model.steps import Packages, Step
-from remediate.packages.swap_plan import Order, Survey, names, unfinished
+from remediate.packages.swap_plan import PackageRequest, SwapPlan, names, unfinished
 from remediate.packages.versionlock import Locks
 
 FIX = "driver-pin"
@@ -33,7 +33,7 @@ PREBUILT_HELD = (
 class DriverPinned(Fix):
     driver: str  # "hold", a branch or a version
 
-    def question(self, snapshot: Snapshot, settings: Settings) -> tuple[str, dict[str, Any]] | None:
+    def query(self, snapshot: Snapshot, settings: Settings) -> tuple[str, dict[str, Any]] | None:
         state = snapshot.packages
         if state.manager is None or snapshot.driver.runfile:
             return None
@@ -53,15 +53,15 @@ class DriverPinned(Fix):
             ),
         }
 
-    def propose(self, case: Case) -> Change | None:
-        snapshot, state = case.snapshot, case.snapshot.packages
+    def propose(self, context: FixContext) -> Change | None:
+        snapshot, state = context.snapshot, context.snapshot.packages
         parts = naming.components(state.installed)
         if self.driver == "hold" and not (parts or _uses_driver(snapshot) or snapshot.driver.runfile):
             return None
         self._refuse_unmanageable(snapshot, parts)
-        swap, survey = self._needs_swap(snapshot), Survey()
-        if self.question(snapshot, case.settings):
-            if case.answer is None:  # an audit, which only asks whether there is work
+        swap, swap_plan = self._needs_swap(snapshot), SwapPlan()
+        if self.query(snapshot, context.settings):
+            if context.query_result is None:  # an audit, which only asks whether there is work
                 current = naming.driver_release(parts) or "none"
                 summary = (
                     f"install driver {self.driver} in place of {current}"
@@ -69,17 +69,17 @@ class DriverPinned(Fix):
                     else f"hold driver {current}"
                 )
                 return Change(fix=FIX, summary=summary, steps_need_boot=swap)
-            survey = Survey.model_validate(case.answer)
-            survey.approve(self.driver if swap else None, state)
+            swap_plan = SwapPlan.model_validate(context.query_result)
+            swap_plan.approve(self.driver if swap else None, state)
             _refuse_unwritable(snapshot)
-        release = survey.release or naming.driver_release(parts) or ""
+        release = swap_plan.release or naming.driver_release(parts) or ""
         # Someone may have installed the declared version, and not rebooted yet.
         must_load = self.driver != "hold" and _uses_driver(snapshot) and snapshot.driver.loaded != release
         locks = Locks(state.lock_file) if state.lock_file else None
         if not (swap or must_load) and all(locks.hold(part) if locks else part.held for part in parts):
             return None
-        change = _change(snapshot, survey, release, reboot=swap or must_load)
-        suspect = drivers.known_false_p2p(snapshot, case.settings.gpu_ids) if swap else None
+        change = _change(snapshot, swap_plan, release, reboot=swap or must_load)
+        suspect = drivers.known_false_p2p(snapshot, context.settings.gpu_ids) if swap else None
         return change.model_copy(update={"cures": suspect})
 
     def _needs_swap(self, snapshot: Snapshot) -> bool:
@@ -130,28 +130,28 @@ class DriverPinned(Fix):
             )
 
 
-def _change(snapshot: Snapshot, survey: Survey, release: str, reboot: bool) -> Change:
-    state, transaction = snapshot.packages, survey.transaction
+def _change(snapshot: Snapshot, swap_plan: SwapPlan, release: str, reboot: bool) -> Change:
+    state, transaction = snapshot.packages, swap_plan.transaction
     before = naming.components(state.installed)
-    after = naming.components([*without(state.installed, survey.remove), *survey.add])
+    after = naming.components([*without(state.installed, swap_plan.remove), *swap_plan.add])
     has_module = _uses_driver(snapshot) or snapshot.driver.on_disk
-    order = Order(
+    request = PackageRequest(
         manager=state.manager or "apt",
         number=1 + sum(entry.fix == FIX for entry in snapshot.journal.changes),
         release=release,
         kernels=_kernels(snapshot) if reboot and has_module else (),
-        add=survey.add,
-        remove=survey.remove,
-        manual=survey.manual,
+        add=swap_plan.add,
+        remove=swap_plan.remove,
+        manual=swap_plan.manual,
     )
     actions = {
-        "install": [f"{package.key} {package.version}" for package in survey.add],
+        "install": [f"{package.key} {package.version}" for package in swap_plan.add],
         "remove": [package.key for package in transaction.gone],
         "hold": [part.key for part in after if not part.held],
-        "require the module for kernel": order.kernels,
+        "require the module for kernel": request.kernels,
     }
     summary = "; ".join(f"{verb} {', '.join(items)}" for verb, items in actions.items() if items)
-    steps: list[Step] = [Packages(summary=summary or "keep the holds", order=order.model_dump(mode="json"))]
+    steps: list[Step] = [Packages(summary=summary or "keep the holds", order=request.model_dump(mode="json"))]
     if state.lock_file:
         # dnf 5 always heeds its locks. dnf 4 is told not to, and its plugin's package brings the file.
         steps.insert(
@@ -162,13 +162,15 @@ def _change(snapshot: Snapshot, survey: Survey, release: str, reboot: bool) -> C
         title = f"hold driver {release}"
     elif current != release:
         title = f"install driver {release}{f' in place of {current}' if current else ''}, and hold it"
-    elif survey.release:
+    elif swap_plan.release:
         title = f"bring {names(naming.out_of_step(before))} to driver {release}, and hold it"
     else:
         title = f"load driver {release}, which is installed, and hold it"
     notes = [NO_TRIAL] if reboot else []
     notes += (
-        [f"The old packages are kept in {KEPT}/{order.number} until a rollback."] if survey.remove else []
+        [f"The old packages are kept in {KEPT}/{request.number} until a rollback."]
+        if swap_plan.remove
+        else []
     )
     notes += [PREBUILT_HELD] if any(naming.PREBUILT.match(part.name) for part in after) else []
     return Change(

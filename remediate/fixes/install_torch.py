@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from remediate.agent.verifier.installations import OWN_PREFIX
-from remediate.fixes.base import Case, Change, Fix
+from remediate.fixes.base import Change, Fix, FixContext
 from remediate.model.settings import Settings
 from remediate.model.snapshot import Snapshot
 from remediate.model.steps import Run
@@ -26,18 +26,18 @@ def secrets(settings: Settings) -> dict[str, str]:
 
 @dataclass(frozen=True)
 class VerifierEnvironment(Fix):
-    def question(self, snapshot: Snapshot, settings: Settings) -> tuple[str, dict[str, Any]] | None:
+    def query(self, snapshot: Snapshot, settings: Settings) -> tuple[str, dict[str, Any]] | None:
         return (
             None
             if settings.python or settings.verify_command
             else ("find_interpreter", {"user": settings.user})
         )
 
-    def propose(self, case: Case) -> Change | None:
-        settings = case.settings
-        found = case.answer if isinstance(case.answer, dict) else {}
+    def propose(self, context: FixContext) -> Change | None:
+        settings = context.settings
+        found = context.query_result if isinstance(context.query_result, dict) else {}
         installed = any(
-            change.fix == "verifier" for change in case.snapshot.journal.in_state("kept", "provisional")
+            change.fix == "verifier" for change in context.snapshot.journal.in_state("kept", "provisional")
         )
         if settings.python or settings.verify_command or found.get("cuda") or (found and installed):
             return None
@@ -52,7 +52,7 @@ class VerifierEnvironment(Fix):
             fix="verifier",
             summary=f"install {settings.torch_requirement} in {ENVIRONMENT}",
             steps=(
-                Run(argv=(case.snapshot.python or "python3", "-m", "venv", ENVIRONMENT), undo=(REMOVE,)),
+                Run(argv=(context.snapshot.python or "python3", "-m", "venv", ENVIRONMENT), undo=(REMOVE,)),
                 Run(
                     argv=(*install, "--", *_requirements(settings)), undo=(), env=env, timeout=INSTALL_SECONDS
                 ),

@@ -3,9 +3,9 @@
 import re
 from dataclasses import dataclass
 
-from remediate.boot.chains import configured_words, next_boot
+from remediate.boot.chains import configured_args, next_boot
 from remediate.diagnosis import iommu as diagnosis
-from remediate.fixes.base import Case, Change, Fix
+from remediate.fixes.base import Change, Fix, FixContext
 from remediate.model import cmdline, iommu_arguments
 from remediate.model.findings import Finding, Refused
 from remediate.model.readback import InPassthrough
@@ -18,24 +18,26 @@ class IommuPassthrough(Fix):
 
     declared: bool = False
 
-    def propose(self, case: Case) -> Change | None:
-        snapshot, ids = case.snapshot, case.settings.gpu_ids
-        if not self.declared and (case.settings.iommu != "auto" or not case.p2p_may_be_at_fault):
+    def propose(self, context: FixContext) -> Change | None:
+        snapshot, ids = context.snapshot, context.settings.gpu_ids
+        if not self.declared and (context.settings.iommu != "auto" or not context.p2p_may_be_at_fault):
             return None
         refuse_in_guest(snapshot)
         mode = snapshot.iommu_mode(ids)
         entry = next_boot(snapshot)
-        lines = (snapshot.booted, entry.words if entry else snapshot.booted, configured_words(snapshot))
+        lines = (snapshot.booted, entry.args if entry else snapshot.booted, configured_args(snapshot))
         if mode == "passthrough" and (
             not self.declared or all(map(iommu_arguments.asks_for_passthrough, lines))
         ):
             return None
-        opposed = iommu_arguments.against_passthrough([w for line in lines for w in cmdline.for_kernel(line)])
+        opposed = iommu_arguments.against_passthrough(
+            [arg for line in lines for arg in cmdline.for_kernel(line)]
+        )
         if not self.declared and opposed:
             raise Refused.over(diagnosis.deliberate_choice(opposed, mode))
         if not self.declared and mode == "off":
             return None
-        _refuse_where_harmful(case, mode, opposed)
+        _refuse_where_harmful(context, mode, opposed)
         edit = iommu_arguments.passthrough_edit(snapshot.cpu.vendor, [*lines[2], *opposed])
         return Change(
             fix="iommu-passthrough",
@@ -43,7 +45,7 @@ class IommuPassthrough(Fix):
             arguments=edit,
             readbacks=(InPassthrough(gpu_ids=ids),),
             notes=("Host devices lose DMA protection. VMs keep theirs, and the IOMMU stays on.",),
-            cures=_cause(case) if mode == "translated" else None,
+            cures=_cause(context) if mode == "translated" else None,
         )
 
 
@@ -52,8 +54,8 @@ def refuse_in_guest(snapshot: Snapshot) -> None:
         raise Refused.over(diagnosis.host_at_fault(snapshot))
 
 
-def _refuse_where_harmful(case: Case, mode: str, opposed: tuple[str, ...]) -> None:
-    snapshot = case.snapshot
+def _refuse_where_harmful(context: FixContext, mode: str, opposed: tuple[str, ...]) -> None:
+    snapshot = context.snapshot
     if snapshot.cpu.sev_snp:
         raise Refused(
             "iommu-translated",
@@ -74,7 +76,7 @@ def _refuse_where_harmful(case: Case, mode: str, opposed: tuple[str, ...]) -> No
             "Name the right ones in p2p_kernel_args.",
         )
     if mode == "off" and snapshot.iommu.offered_by_firmware is False:
-        raise Refused.over(diagnosis.off_in_firmware(snapshot, case.settings.boards))
+        raise Refused.over(diagnosis.off_in_firmware(snapshot, context.settings.boards))
     if mode == "translated" and not opposed and iommu_arguments.asks_for_passthrough(snapshot.booted):
         raise Refused(
             "iommu-translated",
@@ -84,8 +86,8 @@ def _refuse_where_harmful(case: Case, mode: str, opposed: tuple[str, ...]) -> No
         )
 
 
-def _cause(case: Case) -> Finding:
-    faults = diagnosis.gpu_faults(case.snapshot, case.settings.gpu_ids)
+def _cause(context: FixContext) -> Finding:
+    faults = diagnosis.gpu_faults(context.snapshot, context.settings.gpu_ids)
     if faults:
         return diagnosis.translation_faults(faults)
     return Finding(

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from remediate.fixes.base import Case, Change, Fix, Option
+from remediate.fixes.base import Change, Fix, FixContext, Option
 from remediate.model.findings import Finding, Refused, Severity
 from remediate.nccl import conf, profiles
 from remediate.nccl.managed import CONF, ENV_FILE, Managed, without_ours
@@ -26,13 +26,13 @@ class NcclProfile(Fix):
     profile: str | None
     env: tuple[tuple[str, str], ...] = ()
 
-    def propose(self, case: Case) -> Change | None:
-        state = case.snapshot.nccl
+    def propose(self, context: FixContext) -> Change | None:
+        state = context.snapshot.nccl
         wanted = replace(Managed.on(state), env=dict(self.env))
         if self.profile:
             with _refusing_mistakes():
-                node = profiles.node_facts(case.snapshot, case.settings.gpu_ids)
-                profile = profiles.named(self.profile, case.settings.nccl_templates, node)
+                node = profiles.node_facts(context.snapshot, context.settings.gpu_ids)
+                profile = profiles.named(self.profile, context.settings.nccl_templates, node)
             wanted = Managed(profile.name, profile.variables, wanted.env)
         steps = wanted.steps(state)
         if not steps:
@@ -40,14 +40,14 @@ class NcclProfile(Fix):
         parts = [f"the NCCL profile {self.profile}"] if self.profile else []
         what = " with ".join(parts + ([", ".join(wanted.env)] if wanted.env else [])) or "no NCCL variables"
         limits_p2p = conf.limits_p2p(wanted.variables if self.profile else wanted.env)
-        if limits_p2p and not case.settings.workarounds:
+        if limits_p2p and not context.settings.workarounds:
             raise _forbidden(f"setting {what} would give up peer-to-peer", "fault")
         return Change(
             fix="nccl-profile" if self.profile else "nccl-env",
             summary=f"set {what}",
             steps=steps,
             cost="bandwidth" if limits_p2p else "none",
-            notes=(*([ONLY_NCCL] if limits_p2p else []), CONTAINERS, *_displaced(case, wanted)),
+            notes=(*([ONLY_NCCL] if limits_p2p else []), CONTAINERS, *_displaced(context, wanted)),
             cures=SIDESTEPPED if limits_p2p else None,
         )
 
@@ -56,8 +56,8 @@ class NcclProfile(Fix):
 class BestNcclProfile(Fix):
     """Where only NCCL fails: measure the profiles, and write the fastest that passes."""
 
-    def propose(self, case: Case) -> Change | None:
-        snapshot, settings = case.snapshot, case.settings
+    def propose(self, context: FixContext) -> Change | None:
+        snapshot, settings = context.snapshot, context.settings
         if settings.nccl_profile != "auto" or len(snapshot.host_gpus(settings.gpu_ids)) < 2:
             return None
         if not settings.workarounds:
@@ -98,8 +98,8 @@ def _forbidden(what: str, severity: Severity) -> Refused:
     )
 
 
-def _displaced(case: Case, wanted: Managed) -> list[str]:
-    others = conf.variables(without_ours(case.snapshot.nccl.files.get(CONF, "")))
+def _displaced(context: FixContext, wanted: Managed) -> list[str]:
+    others = conf.variables(without_ours(context.snapshot.nccl.files.get(CONF, "")))
     return [
         f"{name}={value} stays in {CONF}, but no longer counts."
         for name, value in others.items()

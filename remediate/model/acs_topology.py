@@ -80,9 +80,9 @@ def shows_pretended_isolation(tree: PciTree) -> bool:
     return False
 
 
-def listed_ports(words: Sequence[str], option: str = OPTION) -> list[str]:
+def listed_ports(args: Sequence[str], option: str = OPTION) -> list[str]:
     """The list in force: a repeated option replaces the earlier ones."""
-    options = [each for value in cmdline.values(words, "pci") for each in value.split(",")]
+    options = [each for value in cmdline.values(args, "pci") for each in value.split(",")]
     lists = [each[len(option) :] for each in options if each.startswith(option)]
     return list(filter(None, lists[-1].split(";"))) if lists else []
 

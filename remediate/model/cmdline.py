@@ -27,75 +27,78 @@ LISTS = frozenset(
     ]
 )
 
-Words = tuple[str, ...]
+Args = tuple[str, ...]
 
-WORD = re.compile(r'(?:[^\s"]|"[^"]*(?:"|\Z))+')
-
-
-def split(line: str) -> Words:
-    return tuple(word.replace('"', "") for word in WORD.findall(line))
+ARG = re.compile(r'(?:[^\s"]|"[^"]*(?:"|\Z))+')
 
 
-def join(words: Iterable[str]) -> str:
-    return " ".join(map(_spelling, words))
+def split(line: str) -> Args:
+    return tuple(arg.replace('"', "") for arg in ARG.findall(line))
 
 
-def _spelling(word: str) -> str:
-    if " " not in word:
-        return word
-    name, equals, value = word.partition("=")
-    return f'{name}="{value}"' if equals and " " not in name else f'"{word}"'
+def join(args: Iterable[str]) -> str:
+    return " ".join(map(_spelling, args))
 
 
-def key(word: str) -> str:
+def _spelling(arg: str) -> str:
+    if " " not in arg:
+        return arg
+    name, equals, value = arg.partition("=")
+    return f'{name}="{value}"' if equals and " " not in name else f'"{arg}"'
+
+
+def key(arg: str) -> str:
     """The kernel does not tell dashes from underscores in a name."""
-    return word.partition("=")[0].replace("-", "_")
+    return arg.partition("=")[0].replace("-", "_")
 
 
-def for_kernel(words: Sequence[str]) -> Words:
+def for_kernel(args: Sequence[str]) -> Args:
     """Whatever follows `--` is init's."""
-    return tuple(words[: words.index(INIT_SEPARATOR)] if INIT_SEPARATOR in words else words)
+    return tuple(args[: args.index(INIT_SEPARATOR)] if INIT_SEPARATOR in args else args)
 
 
-def values(words: Sequence[str], name: str) -> list[str]:
-    return [word.partition("=")[2] for word in for_kernel(words) if key(word) == key(name)]
+def values(args: Sequence[str], name: str) -> list[str]:
+    return [arg.partition("=")[2] for arg in for_kernel(args) if key(arg) == key(name)]
 
 
-def in_effect(word: str, words: Sequence[str]) -> bool:
+def in_effect(arg: str, args: Sequence[str]) -> bool:
     """Present, and not overridden by a later value."""
-    same_key = [other for other in for_kernel(words) if key(other) == key(word)]
-    return word in same_key and (key(word) in LISTS or same_key[-1] == word)
+    same_key = [other for other in for_kernel(args) if key(other) == key(arg)]
+    return arg in same_key and (key(arg) in LISTS or same_key[-1] == arg)
 
 
-def extended(words: Sequence[str], more: Sequence[str]) -> Words:
-    own = for_kernel(words)
-    return (*own, *more, *words[len(own) :])
+def extended(args: Sequence[str], more: Sequence[str]) -> Args:
+    own = for_kernel(args)
+    return (*own, *more, *args[len(own) :])
 
 
 class BootArguments(Record):
     """An edit: each added word ends up once, after all others; each removed word nowhere."""
 
-    add: Words = ()
-    remove: Words = ()
+    add: Args = ()
+    remove: Args = ()
 
     def __bool__(self) -> bool:
         return bool(self.add or self.remove)
 
     @classmethod
     def between(cls, old: Sequence[str], new: Sequence[str]) -> "BootArguments":
-        return cls(add=tuple(w for w in new if w not in old), remove=tuple(w for w in old if w not in new))
+        return cls(
+            add=tuple(arg for arg in new if arg not in old),
+            remove=tuple(arg for arg in old if arg not in new),
+        )
 
     def then(self, later: "BootArguments") -> "BootArguments":
         overtaken = {*later.add, *later.remove}
         return BootArguments(
-            add=(*(word for word in self.add if word not in overtaken), *later.add),
-            remove=tuple(word for word in dict.fromkeys(self.remove + later.remove) if word not in later.add),
+            add=(*(arg for arg in self.add if arg not in overtaken), *later.add),
+            remove=tuple(arg for arg in dict.fromkeys(self.remove + later.remove) if arg not in later.add),
         )
 
-    def unmet(self, words: Sequence[str]) -> list[str]:
-        missing = [f"{word} is missing" for word in self.add if word not in for_kernel(words)]
-        return missing + [f"{word} is still there" for word in self.remove if word in for_kernel(words)]
+    def unmet(self, args: Sequence[str]) -> list[str]:
+        missing = [f"{arg} is missing" for arg in self.add if arg not in for_kernel(args)]
+        return missing + [f"{arg} is still there" for arg in self.remove if arg in for_kernel(args)]
 
     def describe(self) -> str:
         parts = (("add", self.add), ("remove", self.remove))
-        return "; ".join(f"{verb} {join(words)}" for verb, words in parts if words)
+        return "; ".join(f"{verb} {join(args)}" for verb, args in parts if args)

@@ -120,7 +120,7 @@ class Settings(BaseModel):
 
     @field_validator("kernel_args", mode="before")
     @classmethod
-    def _kernel_words(cls, value: Any) -> tuple[str, ...]:
+    def _kernel_args(cls, value: Any) -> tuple[str, ...]:
         items = [value] if isinstance(value, str) else value
         if not isinstance(items, list | tuple) or not all(isinstance(item, str) for item in items):
             raise ValueError('should be a list of arguments, such as ["pcie_aspm=off"]')
@@ -130,14 +130,14 @@ class Settings(BaseModel):
                     f"{item!r} cannot pass through a boot loader intact: use printable ASCII with paired "
                     'double quotes and no single quotes or backslashes; a list is written ["a=1","b=2"]'
                 )
-        words = tuple(word for item in items for word in cmdline.split(item) if word)
-        for word in words:
-            _check_kernel_word(word)
-        if len(set(words)) < len(words):
+        args = tuple(arg for item in items for arg in cmdline.split(item) if arg)
+        for arg in args:
+            _check_kernel_arg(arg)
+        if len(set(args)) < len(args):
             raise ValueError("names an argument twice")
-        if len(cmdline.join(words)) > 1024:
+        if len(cmdline.join(args)) > 1024:
             raise ValueError("is longer than 1024 characters, half of what the kernel takes in all")
-        return words
+        return args
 
     @field_validator("acs_override")
     @classmethod
@@ -202,18 +202,18 @@ class Settings(BaseModel):
         return self
 
 
-def _check_kernel_word(word: str) -> None:
-    key = cmdline.key(word)
-    if iommu_arguments.switches_off(word) or word in ("intremap=off", "nointremap"):
-        raise ValueError(f"{word} would end virtualization; use p2p_iommu=passthrough")
-    if word == "amd_iommu=on":
+def _check_kernel_arg(arg: str) -> None:
+    key = cmdline.key(arg)
+    if iommu_arguments.switches_off(arg) or arg in ("intremap=off", "nointremap"):
+        raise ValueError(f"{arg} would end virtualization; use p2p_iommu=passthrough")
+    if arg == "amd_iommu=on":
         raise ValueError("amd_iommu=on is not a kernel option: AMD's IOMMU starts by itself")
     if key == "pcie_acs_override":
-        raise ValueError(f"{word} gives up isolation; declare it with p2p_acs_override")
-    if key == "pci" and re.search("disable_acs_redir|config_acs", word):
-        raise ValueError(f"{word} gives up isolation; declare it with p2p_acs")
-    if word == cmdline.INIT_SEPARATOR or key == cmdline.TRIAL_KEY or not key:
-        raise ValueError(f"{word} is not an argument that can be managed")
+        raise ValueError(f"{arg} gives up isolation; declare it with p2p_acs_override")
+    if key == "pci" and re.search("disable_acs_redir|config_acs", arg):
+        raise ValueError(f"{arg} gives up isolation; declare it with p2p_acs")
+    if arg == cmdline.INIT_SEPARATOR or key == cmdline.TRIAL_KEY or not key:
+        raise ValueError(f"{arg} is not an argument that can be managed")
 
 
 def nodes_in(share: str, fleet: int) -> int:

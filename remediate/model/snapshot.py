@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from remediate.model import cmdline
 from remediate.model.boot_state import BootState
-from remediate.model.cmdline import BootArguments, Words
+from remediate.model.cmdline import Args, BootArguments
 from remediate.model.extension_locks import ExtensionLock
 from remediate.model.nccl_state import NcclState
 from remediate.model.package_state import PackageState
@@ -101,7 +101,7 @@ class Virtualization(Record):
     assigned: tuple[Assignment, ...] = ()
 
 
-class Lifeline(Record):
+class ManagementNetwork(Record):
     subnets: tuple[str, ...] = ()
     port: int | None = None
 
@@ -117,7 +117,7 @@ class JournalEntry(Record):
     paths: tuple[str, ...] = ()
     trial: str | None = None  # the id of the trial boot that these files arm
     arguments: BootArguments = BootArguments()
-    arguments_before: Words = ()
+    arguments_before: Args = ()
     readbacks: tuple[Readback, ...] = ()
     needs_boot: bool = False
     waits_in_boot: str | None = None  # the boot in which it was made, if it acts only from the next
@@ -167,7 +167,7 @@ class Snapshot(Record):
     running_vms: tuple[str, ...] = ()
     schedulers: tuple[str, ...] = ()
     interfaces: tuple[str, ...] = ()
-    lifeline: Lifeline = Lifeline()
+    lifeline: ManagementNetwork = ManagementNetwork()
     boot: BootState = BootState()
     nccl: NcclState = NcclState()
     packages: PackageState = PackageState()
@@ -182,7 +182,7 @@ class Snapshot(Record):
         return PciTree(self.devices)
 
     @property
-    def booted(self) -> Words:
+    def booted(self) -> Args:
         return cmdline.split(self.cmdline or "")
 
     @property

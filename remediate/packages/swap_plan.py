@@ -20,7 +20,7 @@ WHERE_TO_PUT_FILES = {
 }
 
 
-class Order(Record):
+class PackageRequest(Record):
     """For the agent: make this transaction, hold the driver, and require its module for these kernels."""
 
     manager: Manager
@@ -32,7 +32,7 @@ class Order(Record):
     manual: tuple[str, ...]  # the rest of `add` are marked as dependencies
 
 
-class Survey(Record):
+class SwapPlan(Record):
     error: str | None = None
     unfinished: tuple[str, ...] = ()  # packages that an earlier dpkg left halfway
     no_lock_plugin: bool = False

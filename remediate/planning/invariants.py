@@ -6,7 +6,7 @@ from remediate.model.record import Record
 from remediate.model.snapshot import Snapshot
 
 
-class Reference(Record):
+class Invariants(Record):
     gpus: int
     gpus_in_nvml: int
     driver_loaded: bool
@@ -15,7 +15,7 @@ class Reference(Record):
     passthrough_groups: dict[str, tuple[str, ...]]
 
     @classmethod
-    def of(cls, snapshot: Snapshot, gpu_ids: Sequence[str]) -> "Reference":
+    def of(cls, snapshot: Snapshot, gpu_ids: Sequence[str]) -> "Invariants":
         return cls(
             gpus=len(snapshot.gpus(gpu_ids)),
             gpus_in_nvml=len(snapshot.nvml.gpus),
@@ -33,7 +33,7 @@ class Reference(Record):
         )
 
     def loss(self, snapshot: Snapshot, gpu_ids: Sequence[str], groups_may_split: bool) -> str | None:
-        now = Reference.of(snapshot, gpu_ids)
+        now = Invariants.of(snapshot, gpu_ids)
         if now.gpus < self.gpus:
             return f"only {now.gpus} of {self.gpus} GPUs are left"
         if self.driver_loaded and not now.driver_loaded:

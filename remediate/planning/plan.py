@@ -8,7 +8,7 @@ from typing import Any
 
 from remediate.boot.base import BootChain
 from remediate.boot.chains import editable_chain
-from remediate.fixes.base import Case, Change, Fix
+from remediate.fixes.base import Change, Fix, FixContext
 from remediate.model.cmdline import BootArguments
 from remediate.model.findings import Finding, Refused
 from remediate.model.record import Record
@@ -71,9 +71,9 @@ def propose(
     changes, refusals = [], []
     for fix in fixes:
         try:
-            question = fix.question(snapshot, settings)
+            query = fix.query(snapshot, settings)
             change = fix.propose(
-                Case(snapshot, settings, verification, ask(*question) if question and ask else None)
+                FixContext(snapshot, settings, verification, ask(*query) if query and ask else None)
             )
             if change and change.arguments:
                 usable_chain(snapshot, settings).keep(change.arguments)  # either may refuse

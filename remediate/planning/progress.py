@@ -7,7 +7,7 @@ from remediate.model.cmdline import BootArguments
 from remediate.model.findings import Finding
 from remediate.model.record import Record
 from remediate.model.verification import Verification
-from remediate.planning.invariants import Reference
+from remediate.planning.invariants import Invariants
 from remediate.planning.search import Attempt
 
 
@@ -30,7 +30,7 @@ class Progress(Record):
     rungs: tuple[Change, ...]
     rule_out_reboot: bool
     proven: tuple[str, ...] | None
-    reference: Reference
+    reference: Invariants
     before: Verification
     findings: tuple[Finding, ...]
     refusals: tuple[Finding, ...]

@@ -16,17 +16,17 @@ from pyinfra import logger
 from pyinfra.api import Host, State
 
 from remediate.engine import rollback, run_identity
-from remediate.engine.agent_client import Node, NodeError, Unreachable
+from remediate.engine.agent_client import AgentClient, NodeError, Unreachable
 from remediate.engine.config import SettingsError, parse_settings
 from remediate.engine.node_report import node_report
 from remediate.engine.rollout import Rollout, Skipped
-from remediate.engine.session import NEXT_STEPS, Visit
+from remediate.engine.session import NEXT_STEPS, NodeSession
 from remediate.engine.siblings import sibling_differences
 from remediate.fixes import install_torch
 from remediate.model.findings import Finding
 from remediate.model.settings import PREFIX, TEXT_SETTINGS, Settings, nodes_in
 from remediate.pyinfra_glue import jump_hosts
-from remediate.pyinfra_glue.transport import HostLink
+from remediate.pyinfra_glue.transport import PyinfraTransport
 from remediate.report.model import Report
 from remediate.util.text import printable
 
@@ -49,9 +49,9 @@ class Fleet:
         self.run_id, self.started = run_identity.new_run_id(), time.time()
         self.modes: set[Mode] = set()
         self.compare_siblings = False
-        self.at_work: list[Visit] = []
+        self.at_work: list[NodeSession] = []
         self.when_idle: Callable[[], None] = lambda: None
-        self.arrived: set[Host] = set()
+        self.probed: set[Host] = set()
         self.hosts = sorted(
             (host for host in state.inventory if state.is_host_in_limit(host)), key=lambda h: h.name
         )
@@ -67,17 +67,17 @@ class Fleet:
         )
         self.report_formats = everyone[0].report_formats
         connecting = BoundedSemaphore(min(each.max_connecting for each in everyone))
-        self.links = {host: HostLink(host, connecting) for host in self.hosts}
-        self.visits = {host: self._visit(host, settings[host]) for host in self.hosts}
+        self.transports = {host: PyinfraTransport(host, connecting) for host in self.hosts}
+        self.sessions = {host: self._session(host, settings[host]) for host in self.hosts}
         self.operations_seen = dict.fromkeys(self.hosts, 0)
         if "_sudo_password" in typed:  # pyinfra would read 0123 as a number
-            for link in self.links.values():
-                link.password = typed["_sudo_password"]
+            for transport in self.transports.values():
+                transport.password = typed["_sudo_password"]
         self._sudo_password: str | None = None
         self._probing = BoundedSemaphore(PROBES_AT_ONCE)
         self._machines: dict[object, str] = {}
         self._hops_known = False
-        self._surveying = BoundedSemaphore()
+        self._reading_journals = BoundedSemaphore()
         self._targets: dict[str, str | None] = {}
 
     @property
@@ -107,45 +107,52 @@ class Fleet:
             raise SettingsError("\n".join(lines))
         return settings
 
-    def _visit(self, host: Host, settings: Settings) -> Visit:
+    def _session(self, host: Host, settings: Settings) -> NodeSession:
         simulated = getattr(host.connector, "simulated", False)
 
-        def say(message: str) -> None:
+        def log(message: str) -> None:
             logger.info("%s%s", host.print_prefix, printable(message))
 
-        role = "the controller's own machine" if self.links[host].is_local else None
-        return Visit(
-            host.name, Node(self.links[host]), settings, self.run_id, self.rollout, say, simulated, role
+        role = "the controller's own machine" if self.transports[host].is_local else None
+        return NodeSession(
+            host.name,
+            AgentClient(self.transports[host]),
+            settings,
+            self.run_id,
+            self.rollout,
+            log,
+            simulated,
+            role,
         )
 
     def connect(self, host: Host) -> None:
         """Throttled and retried, since a jump host drops connections that come all at once."""
-        visit, link = self.visits[host], self.links[host]
-        for attempt in range(visit.settings.connect_retries + 1):
+        session, transport = self.sessions[host], self.transports[host]
+        for attempt in range(session.settings.connect_retries + 1):
             time.sleep(attempt * random.uniform(0.5, 1.5))
             try:
-                return link.connect()
+                return transport.connect()
             except Unreachable as error:
                 problem = str(error)
             if "when reading a line" in problem:  # pyinfra asked whether to trust a key
                 problem = "SSH host key error (a jump host's key is not in known_hosts)"
             if any(sign in problem for sign in NOT_WORTH_RETRYING):
                 break
-        return visit.stop("unreachable", _unreachable(problem))
+        return session.stop("unreachable", _unreachable(problem))
 
-    def arrive(self, host: Host) -> Visit:
+    def ensure_probed(self, host: Host) -> NodeSession:
         """The host's visit, with its first probe made."""
-        visit = self.visits[host]
-        self.arrived.add(host)
+        session = self.sessions[host]
+        self.probed.add(host)
         self._find_jump_hosts()
-        if visit.last_snapshot is None and not visit.ended:
-            with self._probing, visit.contained():
+        if session.last_snapshot is None and not session.ended:
+            with self._probing, session.catch_errors():
                 self._probe_as_root(host)
-        return visit
+        return session
 
     def _probe_as_root(self, host: Host) -> None:
         try:
-            self.visits[host].probe()
+            self.sessions[host].probe()
         except NodeError as error:
             if "password is required" not in str(error) or not sys.stdin.isatty():
                 raise
@@ -153,23 +160,27 @@ class Fleet:
                 self._sudo_password = getpass.getpass(
                     f"sudo password for {host.name}, and any other that asks: "
                 )
-            self.links[host].password = self._sudo_password
-            self.visits[host].probe()
+            self.transports[host].password = self._sudo_password
+            self.sessions[host].probe()
 
     def _find_jump_hosts(self) -> None:
         if self._hops_known:
             return
         self._hops_known = True
-        connections = {host: link.transport for host, link in self.links.items() if link.transport}
+        connections = {
+            host: transport.ssh_connection
+            for host, transport in self.transports.items()
+            if transport.ssh_connection
+        }
         for host in jump_hosts.jump_hosts(connections):
-            self.visits[host].role = "a jump host for other nodes"
+            self.sessions[host].role = "a jump host for other nodes"
 
-    def prepare_to_change(self, visit: Visit) -> None:
+    def prepare_to_change(self, session: NodeSession) -> None:
         """A lease keeps other runs off a node, but not this one under another of the node's names."""
-        snapshot = visit.snapshot
-        machine = (snapshot.boot_id or visit.name, snapshot.hostname)
-        first = self._machines.setdefault(machine, visit.name)
-        if first != visit.name:
+        snapshot = session.snapshot
+        machine = (snapshot.boot_id or session.name, snapshot.hostname)
+        first = self._machines.setdefault(machine, session.name)
+        if first != session.name:
             raise Skipped(
                 Finding(
                     cause="listed-twice",
@@ -178,51 +189,51 @@ class Fleet:
                     severity="warning",
                 )
             )
-        visit.node.secrets = install_torch.secrets(visit.settings)
+        session.client.secrets = install_torch.secrets(session.settings)
 
     @contextlib.contextmanager
-    def working_on(self, visit: Visit) -> Iterator[None]:
-        self.at_work.append(visit)
+    def working_on(self, session: NodeSession) -> Iterator[None]:
+        self.at_work.append(session)
         try:
-            with visit.contained():
+            with session.catch_errors():
                 yield
         finally:
-            self.at_work = [other for other in self.at_work if other is not visit]
+            self.at_work = [other for other in self.at_work if other is not session]
             if not self.at_work:
                 self.when_idle()
 
     def rollback_target(self, target: str) -> str | None:
         """`last` is one run across the fleet, so every journal is read before any node is rolled back."""
-        with self._surveying:
+        with self._reading_journals:
             if target not in self._targets:
                 reached = [host for host in self.hosts if host in self.state.activated_hosts]
-                gevent.joinall([gevent.spawn(self.arrive, host) for host in reached], raise_error=True)
-                snapshots = (visit.last_snapshot for visit in self.visits.values())
+                gevent.joinall([gevent.spawn(self.ensure_probed, host) for host in reached], raise_error=True)
+                snapshots = (session.last_snapshot for session in self.sessions.values())
                 self._targets[target] = rollback.resolve(target, (s.journal for s in snapshots if s))
         return self._targets[target]
 
-    def _concluded_visits(self) -> list[Visit]:
+    def _concluded_sessions(self) -> list[NodeSession]:
         """Every node but those that someone's deploy reached and kept away from our operations."""
-        visits = []
-        for host, visit in self.visits.items():
+        sessions = []
+        for host, session in self.sessions.items():
             reached = host in self.state.activated_hosts
             if self.rollout.interrupted:
-                result = visit.last_snapshot if self.mode == "audit" else visit.verification
-                if not visit.ended and (result is None or any(other is visit for other in self.at_work)):
-                    with visit.contained():
-                        visit.check_interrupt()
-            elif reached and host not in self.arrived:
+                result = session.last_snapshot if self.mode == "audit" else session.verification
+                if not session.ended and (result is None or any(other is session for other in self.at_work)):
+                    with session.catch_errors():
+                        session.check_interrupt()
+            elif reached and host not in self.probed:
                 continue
-            elif not reached and not visit.ended:
-                visit.stop("unreachable", _unreachable("pyinfra could not connect"))
-            visits.append(visit)
-        return visits
+            elif not reached and not session.ended:
+                session.stop("unreachable", _unreachable("pyinfra could not connect"))
+            sessions.append(session)
+        return sessions
 
     def report(self) -> Report:
-        visits = self._concluded_visits()
+        sessions = self._concluded_sessions()
         if self.compare_siblings:
-            for visit, findings in sibling_differences(visits):
-                visit.note(*findings)
+            for session, findings in sibling_differences(sessions):
+                session.add_finding(*findings)
         return Report(
             run=self.run_id,
             deploy=self.deploy,
@@ -231,7 +242,7 @@ class Fleet:
             interrupted=self.rollout.interrupted,
             started=datetime.fromtimestamp(self.started, timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ"),
             seconds=round(time.time() - self.started, 1),
-            nodes=tuple(node_report(visit, self.mode, self.dry) for visit in visits),
+            nodes=tuple(node_report(session, self.mode, self.dry) for session in sessions),
         )
 
 

@@ -12,20 +12,20 @@ from pyinfra.api import FunctionCommand, Host, State, operation
 from remediate.engine import baseline, converge, drain, extension_locks, prerequisites, rollback
 from remediate.engine.config import SettingsError, parse_settings
 from remediate.engine.node_report import node_result
-from remediate.engine.session import Visit
+from remediate.engine.session import NodeSession
 from remediate.fixes import declared as declared_fixes
 from remediate.fixes.base import Fix
 from remediate.model.findings import Refused
 from remediate.model.settings import PREFIX, Settings
 from remediate.planning.plan import Goal, PlannedChange
 from remediate.pyinfra_glue.patches import reject
-from remediate.pyinfra_glue.phases import declare, here, notice_other_operations, perform
+from remediate.pyinfra_glue.phases import current_fleet_and_host, declare, notice_other_operations, perform
 
 Commands = Generator[FunctionCommand, None, None]
 
 
 @dataclass(frozen=True)
-class Wanted:
+class HostSettings:
     """This host's settings, as attributes without the `p2p_` prefix."""
 
     settings: Settings
@@ -45,16 +45,16 @@ class Wanted:
         return getattr(self.settings, name)
 
 
-def settings(**defaults: Any) -> Wanted:
+def settings(**defaults: Any) -> HostSettings:
     """Read this host's settings. `defaults`, without the prefix, yield to the inventory and `--data`."""
-    fleet, host = here()
+    fleet, host = current_fleet_and_host()
     try:
-        fleet.visits[host].settings = fleet.settings_of(
+        fleet.sessions[host].settings = fleet.settings_of(
             host, {PREFIX + name: value for name, value in defaults.items()}
         )
     except SettingsError as error:
         reject(str(error))
-    return Wanted(fleet.visits[host].settings)
+    return HostSettings(fleet.sessions[host].settings)
 
 
 def repaired(declared: Sequence[Fix] = (), ladder: Sequence[Fix] = (), **pyinfra_arguments: Any) -> Any:
@@ -97,9 +97,9 @@ def verifier_installed(**pyinfra_arguments: Any) -> Any:
 
 
 def _with(**overrides: Any) -> Settings:
-    fleet, host = here()
+    fleet, host = current_fleet_and_host()
     given = {name: value for name, value in overrides.items() if value is not None}
-    current = fleet.visits[host].settings.model_dump(exclude_defaults=True)
+    current = fleet.sessions[host].settings.model_dump(exclude_defaults=True)
     try:
         return parse_settings({PREFIX + name: value for name, value in {**current, **given}.items()})
     except SettingsError as error:
@@ -111,50 +111,50 @@ def _add(body: Callable[..., Any], name: str, pyinfra_arguments: dict[str, Any],
 
 
 def _reach(goal: Goal, pyinfra_arguments: dict[str, Any], only_if_passing: bool = False) -> Any:
-    declare(lambda visit: converge.preview(visit, goal))
+    declare(lambda session: converge.preview(session, goal))
     return _add(_reached, f"p2p.{goal.operation}", pyinfra_arguments, goal, only_if_passing)
 
 
 @operation()
 def _reached(goal: Goal, only_if_passing: bool) -> Commands:
-    def has_work(visit: Visit) -> bool:
-        return (not only_if_passing or _passes(visit)) and converge.has_work(visit, goal)
+    def has_work(session: NodeSession) -> bool:
+        return (not only_if_passing or _passes(session)) and converge.has_work(session, goal)
 
     yield from perform(
         goal.operation,
-        lambda visit: converge.change_is_likely(visit, goal),
+        lambda session: converge.change_is_likely(session, goal),
         has_work,
-        lambda visit: converge.converge(visit, goal),
+        lambda session: converge.converge(session, goal),
     )
 
 
-def _passes(visit: Visit) -> bool:
-    drain.measured(visit)
-    return node_result(visit) == "pass"
+def _passes(session: NodeSession) -> bool:
+    drain.measured(session)
+    return node_result(session) == "pass"
 
 
 def rolled_back(to: str | None = None, **pyinfra_arguments: Any) -> Any:
     """Undo the `last` run, a run or a change by its id, or everything back to the `original`."""
-    fleet, _ = here()
+    fleet, _ = current_fleet_and_host()
     try:
         target = fleet.rollback_target(_with(rollback_to=to).rollback_to)
     except Refused as refusal:
         reject(f"{refusal.finding.evidence}. {refusal.finding.next_step}")
-    declare(lambda visit: rollback.preview(visit, target), "rollback")
+    declare(lambda session: rollback.preview(session, target), "rollback")
     return _add(_rolled_back, "p2p.rolled_back", pyinfra_arguments, target)
 
 
 @operation()
 def _rolled_back(target: str | None) -> Commands:
-    def has_work(visit: Visit) -> bool:
-        return rollback.has_work(visit, target)
+    def has_work(session: NodeSession) -> bool:
+        return rollback.has_work(session, target)
 
-    yield from perform("rollback", has_work, has_work, lambda visit: rollback.roll_back(visit, target))
+    yield from perform("rollback", has_work, has_work, lambda session: rollback.roll_back(session, target))
 
 
 def inspected(**pyinfra_arguments: Any) -> Any:
     """Check what a new node needs before it is worked on, and compare it with its siblings at the end."""
-    here()[0].compare_siblings = True
+    current_fleet_and_host()[0].compare_siblings = True
     declare(prerequisites.inspect)
     return _add(_inspected, "p2p.inspected", pyinfra_arguments)
 
@@ -174,15 +174,15 @@ def baseline_recorded(**pyinfra_arguments: Any) -> Any:
 def _baseline_recorded() -> Commands:
     yield from perform(
         "baseline_recorded",
-        lambda visit: visit.snapshot.baseline is None,
-        lambda visit: _passes(visit) and baseline.is_outdated(visit),
+        lambda session: session.snapshot.baseline is None,
+        lambda session: _passes(session) and baseline.is_outdated(session),
         baseline.record,
     )
 
 
 def audited(**pyinfra_arguments: Any) -> Any:
     """Findings, and drift from the baseline and the settings. One probe; nothing runs on the GPUs."""
-    here()[0].compare_siblings = True
+    current_fleet_and_host()[0].compare_siblings = True
     declare(baseline.audit, "audit")
     return _add(_audited, "p2p.audited", pyinfra_arguments)
 
@@ -200,21 +200,21 @@ def stale_locks_removed(**pyinfra_arguments: Any) -> Any:
 
 @operation()
 def _stale_locks_removed() -> Commands:
-    def has_work(visit: Visit) -> bool:
-        return bool(_locks_to_remove(visit))
+    def has_work(session: NodeSession) -> bool:
+        return bool(_locks_to_remove(session))
 
     yield from perform("stale_locks_removed", has_work, has_work, _remove_locks)
 
 
-def _locks_to_remove(visit: Visit) -> list[str]:
-    locks = visit.snapshot.extension_locks if visit.settings.remove_stale_locks else ()
+def _locks_to_remove(session: NodeSession) -> list[str]:
+    locks = session.snapshot.extension_locks if session.settings.remove_stale_locks else ()
     return [lock.path for lock in locks if lock.removable]
 
 
-def _plan_lock_removal(visit: Visit) -> None:
-    actions = tuple(f"remove {path}" for path in _locks_to_remove(visit))
+def _plan_lock_removal(session: NodeSession) -> None:
+    actions = tuple(f"remove {path}" for path in _locks_to_remove(session))
     if actions:
-        visit.plan.append(
+        session.plan.append(
             PlannedChange(
                 fix="extension-locks",
                 summary="remove stale extension locks",
@@ -228,11 +228,11 @@ def _plan_lock_removal(visit: Visit) -> None:
         )
 
 
-def _remove_locks(visit: Visit) -> None:
+def _remove_locks(session: NodeSession) -> None:
     """No job can be using one, so this needs neither a drain nor a turn."""
-    visit.check_interrupt()
-    visit.note(*extension_locks.remove_stale(visit.node, visit.snapshot))
-    visit.probe()
+    session.check_interrupt()
+    session.add_finding(*extension_locks.remove_stale(session.client, session.snapshot))
+    session.probe()
 
 
 def verified(must_pass: bool = True, **pyinfra_arguments: Any) -> Any:
@@ -243,14 +243,14 @@ def verified(must_pass: bool = True, **pyinfra_arguments: Any) -> Any:
 
 @operation()
 def _verified(must_pass: bool) -> Commands:
-    fleet, host = here()
+    fleet, host = current_fleet_and_host()
     if not fleet.state.is_executing:
         return
-    visit = fleet.visits[host]
+    session = fleet.sessions[host]
     notice_other_operations(fleet, host)
-    with fleet.working_on(visit):
-        converge.verify_at_end(visit)
-    if visit.fell_short or (must_pass and node_result(visit) != "pass"):
+    with fleet.working_on(session):
+        converge.verify_at_end(session)
+    if session.incomplete or (must_pass and node_result(session) != "pass"):
         yield FunctionCommand(_fail, (), {})
 
 

@@ -110,7 +110,7 @@ def _adopt(state: State, options: dict[str, Any]) -> Fleet:
 
 
 def _confirm(fleet: Fleet, ask: Any, message: str) -> bool:
-    if fleet.mode == "audit" or all(visit.simulated for visit in fleet.visits.values()):
+    if fleet.mode == "audit" or all(session.simulated for session in fleet.sessions.values()):
         return True
     if not sys.stdin or not sys.stdin.isatty():
         reject("there is no terminal to ask on: add -y to go ahead on real nodes, or --dry to see the plan")

@@ -7,50 +7,50 @@ from pyinfra.api import FunctionCommand, Host, State
 from pyinfra.context import ctx_host, ctx_state
 
 from remediate.engine import drain
-from remediate.engine.session import Visit
+from remediate.engine.session import NodeSession
 from remediate.pyinfra_glue.fleet import Fleet, Mode
 from remediate.pyinfra_glue.patches import fleet_of
 
-Question = Callable[[Visit], bool]
+Question = Callable[[NodeSession], bool]
 
 
-def here() -> tuple[Fleet, Host]:
+def current_fleet_and_host() -> tuple[Fleet, Host]:
     host = ctx_host.get()
     return fleet_of(ctx_state.get()), host
 
 
-def declare(preview: Callable[[Visit], object], mode: Mode = "verify") -> None:
+def declare(preview: Callable[[NodeSession], object], mode: Mode = "verify") -> None:
     """While the deploy file loads, which is the only pass that every dry run has."""
-    fleet, host = here()
+    fleet, host = current_fleet_and_host()
     fleet.modes.add(mode)
-    visit = fleet.arrive(host)
-    if fleet.dry and not visit.ended:
-        with visit.contained():
-            preview(visit)
+    session = fleet.ensure_probed(host)
+    if fleet.dry and not session.ended:
+        with session.catch_errors():
+            preview(session)
 
 
 def perform(
-    operation: str, likely: Question, has_work: Question, work: Callable[[Visit], object]
+    operation: str, likely: Question, has_work: Question, work: Callable[[NodeSession], object]
 ) -> Iterator[FunctionCommand]:
     """An operation's body. It yields only where there is work, so that a healthy node shows "No changes"."""
-    fleet, host = here()
-    visit = fleet.arrive(host)
-    if visit.ended:
+    fleet, host = current_fleet_and_host()
+    session = fleet.ensure_probed(host)
+    if session.ended:
         return
 
     def run(state: State, host: Host) -> None:
-        with fleet.working_on(visit):
-            fleet.prepare_to_change(visit)
-            work(visit)
+        with fleet.working_on(session):
+            fleet.prepare_to_change(session)
+            work(session)
 
     needed = False
     with contextlib.ExitStack() as in_rollout:
-        with fleet.working_on(visit):
+        with fleet.working_on(session):
             if fleet.state.is_executing:
                 notice_other_operations(fleet, host)
-                kind = drain.kind_of(visit, operation)
-                in_rollout.enter_context(visit.rollout.candidate(visit.name, kind))
-            needed = has_work(visit) if fleet.state.is_executing else likely(visit)
+                kind = drain.kind_of(session, operation)
+                in_rollout.enter_context(session.rollout.candidate(session.name, kind))
+            needed = has_work(session) if fleet.state.is_executing else likely(session)
         if needed:
             yield FunctionCommand(run, (), {})
 
@@ -58,6 +58,6 @@ def perform(
 def notice_other_operations(fleet: Fleet, host: Host) -> None:
     """Someone else's operation may have changed the node since we last looked."""
     done = fleet.state.get_results_for_host(host).ops
-    if done != fleet.operations_seen[host] and not fleet.visits[host].ended:
-        fleet.visits[host].forget()
+    if done != fleet.operations_seen[host] and not fleet.sessions[host].ended:
+        fleet.sessions[host].invalidate()
     fleet.operations_seen[host] = done + 1

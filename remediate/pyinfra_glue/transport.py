@@ -55,7 +55,7 @@ NETWORK_ERRORS = (OSError, EOFError, SSHException)
 logging.getLogger("paramiko").addHandler(logging.NullHandler())
 
 
-class HostLink:
+class PyinfraTransport:
     def __init__(self, host: Host, connecting: BoundedSemaphore | None = None) -> None:
         self.host = host
         self.connecting = connecting or contextlib.nullcontext()
@@ -68,7 +68,7 @@ class HostLink:
         return isinstance(self.host.connector, LocalConnector)
 
     @property
-    def transport(self) -> Transport | None:
+    def ssh_connection(self) -> Transport | None:
         client = self.host.connector.client if isinstance(self.host.connector, SSHConnector) else None
         return client.get_transport() if client else None
 
@@ -121,10 +121,10 @@ class HostLink:
             return self._open_session()
 
     def _open_session(self) -> Channel:
-        if self.transport is None:
+        if self.ssh_connection is None:
             raise EOFError
-        self.transport.set_keepalive(KEEPALIVE_SECONDS)
-        return self.transport.open_session(timeout=self.silence_limit)
+        self.ssh_connection.set_keepalive(KEEPALIVE_SECONDS)
+        return self.ssh_connection.open_session(timeout=self.silence_limit)
 
     def _watch(self, transport: Transport) -> bool:
         """Cut off a peer that stops answering. paramiko's own keepalives expect no answer."""
@@ -158,7 +158,7 @@ class HostLink:
             self.drop()
             raise Unreachable(str(error)) from None
         self._dropped = False
-        for hop in jump_hosts.route(self.transport):
+        for hop in jump_hosts.route(self.ssh_connection):
             # paramiko wakes ten times a second for each connection, which swamps a large fleet's controller.
             if isinstance(hop.sock, socket.socket):
                 hop.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -169,7 +169,7 @@ class HostLink:
         """Close the connection and its hops without a word to the peer, which may be frozen."""
         self._dropped = True
         clear_askpass_cache(self.host)
-        jump_hosts.close(self.transport)
+        jump_hosts.close(self.ssh_connection)
         self.host.connector.disconnect()
 
 

@@ -12,7 +12,7 @@ LARGEST_UNFOLDED = 20
 _FIGURES = re.compile(r"\s*(0x)?[0-9][0-9a-f.]*")
 
 
-class Story(NamedTuple):
+class Section(NamedTuple):
     """Nodes of which the same is to be said, in the words that the first of them gave."""
 
     nodes: list[NodeReport]
@@ -31,7 +31,7 @@ def gather(nodes: Iterable[NodeReport], likeness: Callable[[NodeReport], Hashabl
     return list(groups.values())
 
 
-def stories(report: Report) -> list[Story]:
+def sections(report: Report) -> list[Section]:
     """Failures first. In a large fleet, nodes are alike even if their pids, times and speeds differ."""
     entries = {id(node): details.of_node(node, report) for node in report.nodes}
     large = is_large(report)
@@ -41,7 +41,7 @@ def stories(report: Report) -> list[Story]:
         return (status.verdict(node, report), node.succeeded, *status.marks(node), *said)
 
     return [
-        Story(group, entries[id(group[0])], all(entries[id(n)] == entries[id(group[0])] for n in group))
+        Section(group, entries[id(group[0])], all(entries[id(n)] == entries[id(group[0])] for n in group))
         for group in gather(status.worst_first(report.nodes), likeness)
     ]
 

@@ -29,7 +29,7 @@ def _judged(suite: str, node: NodeReport, report: Report) -> Element:
     case, finding = _case(suite, node), status.main_finding(node)
     entries = details.of_node(node, report)
     lines = [f"{entry.label}: {entry.text}" if entry.label else f"  {entry.text}" for entry in entries]
-    story = printable("\n".join([*status.marks(node), *lines]), keep_newlines=True)
+    section = printable("\n".join([*status.marks(node), *lines]), keep_newlines=True)
     if not (status.takes_jobs(node) if suite == "verification" else node.succeeded):
         found_wanting = status.audited(node) != "incomplete" if suite == "audit" else node.result == "fail"
         kind = "failure" if found_wanting and node.outcome != "unreachable" else "error"
@@ -37,9 +37,9 @@ def _judged(suite: str, node: NodeReport, report: Report) -> Element:
         reason = summary or (finding.evidence if finding else node.verification.summary)
         message = printable(f"{status.verdict(node, report)}: {reason}")
         cause = printable(finding.cause) if finding else node.result
-        SubElement(case, kind, message=message, type=cause).text = story
+        SubElement(case, kind, message=message, type=cause).text = section
     else:
-        SubElement(case, "system-out").text = story
+        SubElement(case, "system-out").text = section
     return case
 
 

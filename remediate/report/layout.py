@@ -19,7 +19,7 @@ _MARKER = re.compile(r"(\d+\.|-|\||note:) ")
 Piece = tuple[str, str]  # text, and its style
 
 
-class Sheet:
+class Layout:
     def __init__(self, console: Console) -> None:
         self.console = console
         self.width = max(NARROWEST, min(console.width, WIDEST))

@@ -10,9 +10,9 @@ from remediate.model.verification import BROKEN, Verification
 from remediate.planning.plan import PlannedChange
 from remediate.report import details, grouping, status, table, tree
 from remediate.report.details import Entry
-from remediate.report.grouping import Story
+from remediate.report.grouping import Section
 from remediate.report.hostlist import in_ranges
-from remediate.report.layout import STYLES, Sheet, wrapped
+from remediate.report.layout import STYLES, Layout, wrapped
 from remediate.report.model import NodeReport, Report
 from remediate.util.text import counted
 
@@ -25,57 +25,57 @@ ASCII_BRANCHES = str.maketrans("└├│─", "`||-")
 
 def show(report: Report, console: Console) -> None:
     """Each node's account, failures first, and then the table, which so stays on the screen."""
-    sheet = Sheet(console)
-    stories = [story for story in grouping.stories(report) if story.entries]
+    layout = Layout(console)
+    sections = [section for section in grouping.sections(report) if section.entries]
     untold = []
     if grouping.is_large(report) and not report.dry:
-        troubled = [story for story in stories if status.needs_attention(story.nodes[0])]
-        others = [story for story in stories if not status.needs_attention(story.nodes[0])]
-        stories = troubled[:MOST_TROUBLED] + others[:MOST_UNTROUBLED]
+        troubled = [section for section in sections if status.needs_attention(section.nodes[0])]
+        others = [section for section in sections if not status.needs_attention(section.nodes[0])]
+        sections = troubled[:MOST_TROUBLED] + others[:MOST_UNTROUBLED]
         untold = troubled[MOST_TROUBLED:] + others[MOST_UNTROUBLED:]
-    for story in stories:
-        sheet.line()
-        _tell(sheet, story, report)
+    for section in sections:
+        layout.line()
+        _tell(layout, section, report)
     if untold:
-        sheet.line()
-        number = sum(len(story.nodes) for story in untold)
-        sheet.paragraph(f"The report's files have the details of {counted(number, 'more node')}.")
-    sheet.line()
-    sheet.paragraph(status.title(report), "bold")
+        layout.line()
+        number = sum(len(section.nodes) for section in untold)
+        layout.paragraph(f"The report's files have the details of {counted(number, 'more node')}.")
+    layout.line()
+    layout.paragraph(status.title(report), "bold")
     if report.nodes:
-        table.write(sheet, report)
-    sheet.line()
-    _summarise(sheet, report)
-    sheet.print()
+        table.write(layout, report)
+    layout.line()
+    _summarise(layout, report)
+    layout.print()
 
 
-def _summarise(sheet: Sheet, report: Report) -> None:
-    sheet.paragraph(status.headline(report), "bold green" if report.succeeded else "bold red")
+def _summarise(layout: Layout, report: Report) -> None:
+    layout.paragraph(status.headline(report), "bold green" if report.succeeded else "bold red")
     lines: list[str] = []
     for part in status.tally(report):  # a count stays on one line with what it counts
-        fits = lines and len(f"{lines[-1]}; {part}") <= sheet.width
+        fits = lines and len(f"{lines[-1]}; {part}") <= layout.width
         lines.append(f"{lines.pop()}; {part}" if fits else part)
     for line in lines:
-        sheet.paragraph(line)
+        layout.paragraph(line)
     for caveat in status.caveats(report):
-        sheet.paragraph(caveat, "yellow")
+        layout.paragraph(caveat, "yellow")
     if any(change.state == "kept" for node in report.nodes for change in node.changes):
-        sheet.paragraph("deploy/rollback.py undoes this run; p2p_rollback_to=ID undoes one change.")
+        layout.paragraph("deploy/rollback.py undoes this run; p2p_rollback_to=ID undoes one change.")
     if report.dry and report.mode == "rollback":
-        sheet.paragraph("p2p_rollback_to takes a change's id, its run's (up to the dot), last or original.")
+        layout.paragraph("p2p_rollback_to takes a change's id, its run's (up to the dot), last or original.")
 
 
-def _tell(sheet: Sheet, story: Story, report: Report) -> None:
-    first = story.nodes[0]
-    remarks = [counted(len(story.nodes), "node")] * (len(story.nodes) > 1) + status.marks(first)
-    heading = f"{_named(story.nodes, report)}: {status.verdict(first, report)}"
+def _tell(layout: Layout, section: Section, report: Report) -> None:
+    first = section.nodes[0]
+    remarks = [counted(len(section.nodes), "node")] * (len(section.nodes) > 1) + status.marks(first)
+    heading = f"{_named(section.nodes, report)}: {status.verdict(first, report)}"
     heading += f" ({', '.join(remarks)})" if remarks else ""
-    sheet.paragraph(heading, f"bold {STYLES[status.tone(first)]}", hang=4)
-    if not story.identical:
-        sheet.entries([Entry("as on", f"{first.name}; on the rest, only names and numbers differ")])
-    sheet.entries(story.entries)
+    layout.paragraph(heading, f"bold {STYLES[status.tone(first)]}", hang=4)
+    if not section.identical:
+        layout.entries([Entry("as on", f"{first.name}; on the rest, only names and numbers differ")])
+    layout.entries(section.entries)
     if first.result == "fail":
-        sheet.entries(_other_failures(story.nodes, report))
+        layout.entries(_other_failures(section.nodes, report))
 
 
 def _named(nodes: Sequence[NodeReport], report: Report) -> str:
@@ -110,27 +110,27 @@ def show_plan(planned_changes: Sequence[PlannedChange], console: Console) -> Non
 
 
 def _show_entries(heading: str, entries: Sequence[Entry], otherwise: str, console: Console) -> None:
-    sheet = Sheet(console)
-    sheet.paragraph(heading if entries else otherwise, "bold")
-    sheet.entries(entries)
-    sheet.print()
+    layout = Layout(console)
+    layout.paragraph(heading if entries else otherwise, "bold")
+    layout.entries(entries)
+    layout.print()
 
 
 def show_verification(verification: Verification, console: Console) -> None:
-    sheet = Sheet(console)
+    layout = Layout(console)
     style = STYLES[status.RESULT_TONES[verification.result]]
-    sheet.paragraph(f"Verification: {verification.result}", f"bold {style}")
-    sheet.entries(details.of_verification(verification))
+    layout.paragraph(f"Verification: {verification.result}", f"bold {style}")
+    layout.entries(details.of_verification(verification))
     stand_in = verification.stand_in and f"{verification.stand_in}, in place of GPUs"
     ending = (("stand-in", stand_in), ("cause", verification.cause), ("next step", verification.next_step))
-    sheet.entries(Entry(label, text) for label, text in ending if text)
+    layout.entries(Entry(label, text) for label, text in ending if text)
     if any(check.status != "untested" for check in verification.checks):
-        sheet.line()
-        sheet.entries(_checks(verification))
+        layout.line()
+        layout.entries(_checks(verification))
     if any(pair.status != "untested" for pair in verification.pairs):
-        sheet.line()
-        _matrix(sheet, verification)
-    sheet.print()
+        layout.line()
+        _matrix(layout, verification)
+    layout.print()
 
 
 def _checks(verification: Verification) -> Iterator[Entry]:
@@ -141,7 +141,7 @@ def _checks(verification: Verification) -> Iterator[Entry]:
         yield Entry("checks" * (not index), f"- {check.name}: {check.status}{speed}{way}{why}")
 
 
-def _matrix(sheet: Sheet, verification: Verification) -> None:
+def _matrix(layout: Layout, verification: Verification) -> None:
     pairs = {(pair.source, pair.destination): pair for pair in verification.pairs}
     indexes = sorted({index for pair in pairs for index in pair})
 
@@ -155,33 +155,33 @@ def _matrix(sheet: Sheet, verification: Verification) -> None:
 
     width = max(5, *(len(cell(*pair)[0]) for pair in pairs))
     corner = "  from \\ to"
-    across = max(1, (sheet.width - len(corner)) // (width + 2))
+    across = max(1, (layout.width - len(corner)) // (width + 2))
     for start in range(0, len(indexes), across):
         shown = indexes[start : start + across]
         widths = [len(corner)] + [width] * len(shown)
-        sheet.columns([(corner, "bold"), *((str(index), "bold") for index in shown)], widths)
+        layout.columns([(corner, "bold"), *((str(index), "bold") for index in shown)], widths)
         for source in indexes:
-            sheet.columns([(f"  GPU {source}", "bold"), *(cell(source, to) for to in shown)], widths)
+            layout.columns([(f"  GPU {source}", "bold"), *(cell(source, to) for to in shown)], widths)
     legend = ["A number is a correct copy's GB/s."] * any(pair.gb_per_s for pair in pairs.values())
     legend += ["* P2P is not offered."] * any(pair.p2p is False for pair in pairs.values())
     if legend:
-        sheet.paragraph(" ".join(legend), "dim", indent=2)
+        layout.paragraph(" ".join(legend), "dim", indent=2)
     for gpu in verification.gpus:
-        sheet.paragraph(f"GPU {gpu.index}: {gpu.address or ''} {gpu.name}".rstrip(), "dim", indent=2)
+        layout.paragraph(f"GPU {gpu.index}: {gpu.address or ''} {gpu.name}".rstrip(), "dim", indent=2)
 
 
 def show_tree(devices: Sequence[PciDevice], gpu_addresses: Collection[str], console: Console) -> None:
-    sheet, rows = Sheet(console), tree.rows(devices, gpu_addresses)
-    sheet.paragraph("PCIe tree:" if rows else "No PCI devices were found.", "bold")
+    layout, rows = Layout(console), tree.rows(devices, gpu_addresses)
+    layout.paragraph("PCIe tree:" if rows else "No PCI devices were found.", "bold")
     for row in rows:
         branches = row.branches.translate(ASCII_BRANCHES) if console.options.ascii_only else row.branches
-        branches = f"  {branches}"[-(sheet.width // 2) :]
+        branches = f"  {branches}"[-(layout.width // 2) :]
         remarks = f" ({', '.join(row.remarks)})" if row.remarks else ""
-        text = sheet.safe(f"{row.address} {row.what}{remarks}" + f" [ACS {row.acs}]" * bool(row.acs))
+        text = layout.safe(f"{row.address} {row.what}{remarks}" + f" [ACS {row.acs}]" * bool(row.acs))
         style = "bold" if row.is_gpu else "yellow" if row.acs == "redirect" else ""
-        for line in wrapped(text, sheet.width - len(branches), 2):
-            sheet.line((branches, "dim"), (line, style))
+        for line in wrapped(text, layout.width - len(branches), 2):
+            layout.line((branches, "dim"), (line, style))
             branches = " " * (len(branches) + 2)
     if any(row.acs for row in rows):
-        sheet.paragraph(tree.LEGEND, "dim", indent=2)
-    sheet.print()
+        layout.paragraph(tree.LEGEND, "dim", indent=2)
+    layout.print()

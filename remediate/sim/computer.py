@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from remediate.sim.disk import Disk
 from remediate.sim.drivers import Drivers
-from remediate.sim.faults import Physics
+from remediate.sim.faults import FaultModel
 from remediate.sim.loaders.base import Loader
 from remediate.sim.loaders.registry import LOADERS
 from remediate.sim.machine import Machine
@@ -30,18 +30,18 @@ class Computer:
         return Drivers(self.disk, self.machine)
 
     @property
-    def physics(self) -> Physics:
-        return Physics(self.disk, self.machine, self.booted)
+    def faults(self) -> FaultModel:
+        return FaultModel(self.disk, self.machine, self.booted)
 
     @property
     def booted(self) -> list[str]:
-        return kernel_words(self.disk.read("/proc/cmdline") or "")
+        return kernel_args_in(self.disk.read("/proc/cmdline") or "")
 
     def now(self) -> float:
         return time.time() + self.seconds_passed
 
 
-def kernel_words(cmdline: str) -> list[str]:
+def kernel_args_in(cmdline: str) -> list[str]:
     lexer = shlex.shlex(cmdline, posix=True)
     lexer.whitespace_split, lexer.quotes, lexer.escape, lexer.commenters = True, '"', "", ""
     words = list(lexer)

@@ -16,7 +16,7 @@ NVLINK_GB_PER_S, DIRECT_GB_PER_S, STAGED_GB_PER_S = 50.0, 25.0, 11.0
 SHM_MIB_PER_GPU = 24
 
 
-class Physics:
+class FaultModel:
     def __init__(self, disk: Disk, machine: Machine, words: list[str]) -> None:
         self.disk, self.machine = disk, machine
         self.bus = Bus(machine, words)

@@ -9,7 +9,7 @@ from pathlib import Path
 from remediate.agent import guard, main
 from remediate.engine.agent_client import Unreachable
 from remediate.sim import kernel
-from remediate.sim.computer import Computer, kernel_words
+from remediate.sim.computer import Computer, kernel_args_in
 from remediate.sim.disk import Disk
 from remediate.sim.loaders.base import ROOT_ARGUMENT, Restart, Stranded
 from remediate.sim.machine import Machine
@@ -95,7 +95,7 @@ class SimNode(Computer):
         release, cmdline = self.loader.boot()
         with open(self.folder / "boots.log", "a") as log:
             print(cmdline, file=log)
-        words = kernel_words(cmdline)
+        words = kernel_args_in(cmdline)
         roots = [word for word in words if word.startswith("root=")]
         if roots[-1:] != [ROOT_ARGUMENT] or set(self.machine.panics_with) & set(words):
             if any(re.fullmatch(r"panic=-?[1-9]\d*", word) for word in words):

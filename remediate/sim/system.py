@@ -113,7 +113,9 @@ class SimSystem(System):
             return Completed(1, "", str(error))
         return tool(list(argv[1:]), stdin)
 
-    def run_as_if(self, argv: list[str], folder: str, files: dict[str, str], timeout: float) -> Completed:
+    def run_with_overlay(
+        self, argv: list[str], folder: str, files: dict[str, str], timeout: float
+    ) -> Completed:
         disk = self.node.disk
         new_folders = {os.path.dirname(path) for path in files if not disk.at(os.path.dirname(path)).exists()}
         try:
@@ -125,18 +127,18 @@ class SimSystem(System):
                 disk.remove(path)
 
     def nvml(self, timeout: float) -> dict[str, Any]:
-        return self.node.physics.nvml()
+        return self.node.faults.nvml()
 
     def reboot(self) -> None:
         self.node.before_action("reboot", "")
         self.node.reboot_asked = True
 
     def _use_gpus(self) -> Any:
-        physics = self.node.physics
-        faults = physics.kernel_log_of_a_test()
-        if faults:
-            kernel.log(self.node.disk, faults)
-        return physics
+        faults = self.node.faults
+        lines = faults.kernel_log_of_a_test()
+        if lines:
+            kernel.log(self.node.disk, lines)
+        return faults
 
     def _systemctl(self, arguments: list[str], stdin: str) -> Completed:
         stopped = arguments == ["is-active", "nvidia-fabricmanager"] and not self.fabric.running
@@ -144,8 +146,8 @@ class SimSystem(System):
 
     def _dma_check(self, arguments: list[str], stdin: str) -> Completed:
         """A site's own check, for `p2p_verify_command`: far quicker than torch."""
-        physics = self._use_gpus()
-        broken = any(physics.copy_fault(*pair) for pair in permutations(physics.gpus, 2))
+        faults = self._use_gpus()
+        broken = any(faults.copy_fault(*pair) for pair in permutations(faults.gpus, 2))
         return Completed(int(broken), f"peer DMA {'corrupt' if broken else 'intact'}\n")
 
     def _shell(self, arguments: list[str], stdin: str) -> Completed:

@@ -13,7 +13,7 @@ import pytest
 from remediate.agent import extension_caches, extension_locks
 from remediate.agent.process import Account
 from remediate.agent.system import System
-from remediate.engine.agent_client import Node
+from remediate.engine.agent_client import AgentClient
 from remediate.engine.extension_locks import remove_stale
 from tests import harness
 
@@ -294,10 +294,10 @@ def test_a_stale_lock_is_named_and_brings_no_reboot_or_repair(make_node):
     assert path in harness.finding(report, "stale-extension-lock").evidence
     assert harness.contents(node.disk.root) == before
 
-    (finding,) = remove_stale(Node(node), harness.snapshot_of(node))
+    (finding,) = remove_stale(AgentClient(node), harness.snapshot_of(node))
     assert (finding.cause, finding.cured) == ("stale-extension-lock", True)
     assert not node.disk.at(path).exists()
-    assert remove_stale(Node(node), harness.snapshot_of(node)) == []
+    assert remove_stale(AgentClient(node), harness.snapshot_of(node)) == []
 
 
 BUILD = """

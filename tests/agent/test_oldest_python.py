@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from remediate.agent import bundle
-from remediate.engine.agent_client import Node
+from remediate.engine.agent_client import AgentClient
 from remediate.model.steps import Write
 from tests.harness import ROOT, contents
 
@@ -45,7 +45,7 @@ def test_every_module_but_the_torch_workers_imports():
 
 
 def test_the_probe_reads_a_node(make_node):
-    snapshot = Node(OldPython(make_node(loader="grub").disk.root)).probe(5)
+    snapshot = AgentClient(OldPython(make_node(loader="grub").disk.root)).probe(5)
     assert [gpu.iommu_mode for gpu in snapshot.gpus()] == ["translated"] * 4
     assert [reason for reason in snapshot.unknown.values() if "Error: " in reason] == []
 
@@ -53,17 +53,22 @@ def test_the_probe_reads_a_node(make_node):
 def test_a_change_is_applied_and_undone(tmp_path):
     (tmp_path / "var/lib").mkdir(parents=True)
     (tmp_path / "file").write_text("a\n")
-    before, node, lease = contents(tmp_path), Node(OldPython(tmp_path)), {"owner": "me", "lease_seconds": 60}
+    before, node, lease = (
+        contents(tmp_path),
+        AgentClient(OldPython(tmp_path)),
+        {"owner": "me", "lease_seconds": 60},
+    )
     node.request("lease", lease)
     step = Write(path="/file", content="a\nours\n", merge="lines").model_dump()
     node.request("apply", {**lease, "change": {"run": "r", "steps": [step]}})
     (tmp_path / "file").write_text("a\nours\ntheirs\n")
-    node.request("undo", {**lease, "id": "r.1", "sweep": []})
+    node.request("undo", {**lease, "id": "r.1", "cleanup_steps": []})
     assert contents(tmp_path) == {**before, "/file": (before["/file"][0], b"a\ntheirs\n")}
 
 
 def test_a_site_command_verifies(tmp_path):
     results = [
-        Node(OldPython(tmp_path)).request("verify", {"site_command": c})["result"] for c in ("true", "false")
+        AgentClient(OldPython(tmp_path)).request("verify", {"site_command": c})["result"]
+        for c in ("true", "false")
     ]
     assert results == ["pass", "fail"]

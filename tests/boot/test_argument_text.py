@@ -20,7 +20,7 @@ def in_file(before, after, find, syntax):
     return (
         lambda words, gap: before + gap.join(map(syntax.spelling, words)) + after,
         lambda text, edit: argument_text.edited(text, find, syntax, edit),
-        lambda text: argument_text.words_in(text, find, syntax),
+        lambda text: argument_text.args_in(text, find, syntax),
     )
 
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 import pytest
 
 from remediate.cli import local, main
-from remediate.engine.agent_client import Node
+from remediate.engine.agent_client import AgentClient
 
 
 class Ran(NamedTuple):
@@ -28,7 +28,9 @@ def remediate(capsys, monkeypatch, tmp_path):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
 
     def run(*words, on=None):
-        monkeypatch.setattr(local, "this_machine", lambda: Node(on or pytest.fail("it probed a machine")))
+        monkeypatch.setattr(
+            local, "this_machine", lambda: AgentClient(on or pytest.fail("it probed a machine"))
+        )
         capsys.readouterr()
         return Ran(main(list(map(str, words))), *capsys.readouterr())
 

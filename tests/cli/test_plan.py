@@ -18,7 +18,7 @@ from remediate.report.files import as_json
 from remediate.report.model import NodeReport, Report
 from tests import dumps
 from tests.dumps import dump, with_redirect
-from tests.harness import ROOT, contents, snapshot_of, visit_to
+from tests.harness import ROOT, contents, session_for, snapshot_of
 from tests.lspci_text import lspci_text
 
 
@@ -37,9 +37,9 @@ def test_a_snapshot_gives_the_plan_of_a_dry_run(remediate, make_node, machine):
     before = contents(node.disk.root)
     assert "remediate-snapshot.json" in remediate("snapshot", on=node).out
     ran = remediate("plan", "remediate-snapshot.json", "--json", "--data", "p2p_virtualization=False")
-    visit = visit_to(node, virtualization=False)
-    converge.preview(visit, Goal("repaired", declared.all_of(visit.settings), LADDER))
-    assert ran.json["plan"] == [change.model_dump(mode="json") for change in visit.plan]
+    session = session_for(node, virtualization=False)
+    converge.preview(session, Goal("repaired", declared.all_of(session.settings), LADDER))
+    assert ran.json["plan"] == [change.model_dump(mode="json") for change in session.plan]
     assert (ran.status, ran.json["source"], contents(node.disk.root)) == (0, "snapshot", before)
 
 

@@ -94,7 +94,7 @@ def test_rtx5880_root_port_acs(make_node):
     report = fix(node, **TORCH, virtualization=False, checks=["copy", "all_reduce"])
     assert (report.result, report.outcome, leading_cause(report)) == ("pass", "repaired", "acs")
     assert node.disk.read("/etc/nccl.conf") is None
-    assert not any(function.redirects for function in node.physics.bus.functions)
+    assert not any(function.redirects for function in node.faults.bus.functions)
 
 
 # No setting of ours mends these: the node, its result, the cause, and words that the finding must have.

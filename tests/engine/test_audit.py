@@ -4,17 +4,17 @@ from remediate.engine import baseline
 from remediate.engine.node_report import node_report
 from remediate.sim.catalogue import RTX_A6000
 from remediate.sim.machine import Job
-from tests.harness import causes, contents, fix, visit_to
+from tests.harness import causes, contents, fix, session_for
 from tests.lab import BROKEN, HEALTHY, Lab, evidence
 
 DROP_IN = "/etc/default/grub.d/zzz-site.cfg"
 
 
 def audit(node, **settings):
-    visit = visit_to(node, **settings)
-    with visit.contained():
-        baseline.audit(visit)
-    report = node_report(visit, "audit", dry=False)
+    session = session_for(node, **settings)
+    with session.catch_errors():
+        baseline.audit(session)
+    report = node_report(session, "audit", dry=False)
     assert "internal-error" not in causes(report), report.findings
     return report
 
@@ -30,9 +30,9 @@ def drift(node, **settings):
 def node(make_node):
     node = make_node(BROKEN)
     fix(node, driver="hold")
-    visit = visit_to(node)
-    visit.measured()
-    baseline.record(visit)
+    session = session_for(node)
+    session.measured()
+    baseline.record(session)
     return node
 
 

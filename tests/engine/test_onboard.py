@@ -3,7 +3,7 @@ from remediate.engine import baseline
 from remediate.engine.siblings import sibling_differences
 from remediate.model.verification import Verification
 from remediate.sim.catalogue import RTX_A6000
-from tests.harness import contents, snapshot_of, visit_to
+from tests.harness import contents, session_for, snapshot_of
 from tests.lab import BROKEN, HEALTHY, INCURABLE, Lab, evidence, named
 
 
@@ -68,11 +68,11 @@ def test_a_node_that_differs_from_its_siblings_is_pointed_out(tmp_path):
 
 
 def test_two_siblings_are_compared_too_and_bandwidth_counts(make_node):
-    visits = [visit_to(make_node(HEALTHY, bios=bios)) for bios in ("1", "2")]
-    for visit, speed in zip(visits, (24.0, 6.0), strict=True):
-        visit.probe()
+    sessions = [session_for(make_node(HEALTHY, bios=bios)) for bios in ("1", "2")]
+    for session, speed in zip(sessions, (24.0, 6.0), strict=True):
+        session.probe()
         pair = {"source": 0, "destination": 1, "status": "ok", "gb_per_s": speed}
-        visit.verification = Verification(result="pass", summary="", pairs=[pair])
-    fast, slow = ([finding.evidence for finding in found] for _, found in sibling_differences(visits))
+        session.verification = Verification(result="pass", summary="", pairs=[pair])
+    fast, slow = ([finding.evidence for finding in found] for _, found in sibling_differences(sessions))
     assert fast == ["BIOS is 1, and 2 on 1 of its 1 siblings"]
     assert "6.0 GB/s" in slow[1]

@@ -9,7 +9,7 @@ from remediate.agent import journal, lease
 from remediate.engine.rollback import resolve
 from remediate.model.findings import Refused
 from tests.boot.nodes import WITH_TRIAL
-from tests.harness import causes, contents, declare, finding, fix, roll_back, snapshot_of, visit_to
+from tests.harness import causes, contents, declare, finding, fix, roll_back, session_for, snapshot_of
 
 
 @pytest.fixture
@@ -119,7 +119,7 @@ def test_a_damaged_journal_is_reported_and_never_overwritten(make_node, damage):
 def test_a_second_controller_is_kept_out_until_the_lease_lapses(make_node):
     node = make_node()
     files = contents(node.disk.root)
-    first = visit_to(node)
+    first = session_for(node)
     with first.leased():
         report = fix(node)
         assert (report.outcome, node.boots, contents(node.disk.root)) == ("skipped", [], files)
@@ -134,7 +134,7 @@ def test_a_second_controller_is_kept_out_until_the_lease_lapses(make_node):
 
 def test_the_lease_of_a_dead_controller_on_this_machine_is_taken_at_once(make_node):
     node = make_node()
-    with visit_to(node).leased():
+    with session_for(node).leased():
         held = json.loads(node.disk.read(lease.PATH))
     held["owner"] = held["owner"].rsplit(", pid ", 1)[0] + ", pid 999999999, " + held["owner"][-8:]
     node.disk.write(lease.PATH, json.dumps(held))

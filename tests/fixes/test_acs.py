@@ -6,7 +6,7 @@ import pytest
 
 from remediate.diagnosis import diagnose
 from remediate.fixes.acs import AcsDirect
-from remediate.fixes.base import Case
+from remediate.fixes.base import FixContext
 from remediate.model import acs_topology
 from remediate.model.findings import Refused
 from remediate.model.pci import Acs, PciDevice, PciTree
@@ -196,7 +196,7 @@ def test_with_consent_the_ladder_clears_the_least_that_cures(server, fault, port
 
 
 def test_the_plan_states_the_isolation_that_is_lost(server):
-    change = AcsDirect("root", declared=True).propose(Case(snapshot_of(server()), Settings()))
+    change = AcsDirect("root", declared=True).propose(FixContext(snapshot_of(server()), Settings()))
     loss, *merges = change.notes
     assert (NIC in loss, change.cost, len(merges)) == (True, "isolation", 2)
 
@@ -284,7 +284,7 @@ def test_the_h100_server_raises_no_false_alarm(scope, declared):
     snapshot = lspci.parse(dump(dumps.H100).read_text())
     # Its NVSwitches' ports do redirect, and lie between no GPUs.
     assert len(acs_topology.redirecting(snapshot.devices)) == 4
-    assert AcsDirect(scope, declared).propose(Case(snapshot, Settings(virtualization=False))) is None
+    assert AcsDirect(scope, declared).propose(FixContext(snapshot, Settings(virtualization=False))) is None
     assert not [found for found in diagnose(snapshot, Settings()) if found.cause.startswith("acs")]
 
 
@@ -300,7 +300,7 @@ def test_the_h100_server_raises_no_false_alarm(scope, declared):
 )
 def test_with_redirect_above_its_gpus_the_plan_names_just_those_ports(redirected, scope, expected):
     snapshot = lspci.parse(with_redirect(dump(dumps.H100).read_text(), redirected))
-    change = AcsDirect(scope, declared=True).propose(Case(snapshot, Settings()))
+    change = AcsDirect(scope, declared=True).propose(FixContext(snapshot, Settings()))
     assert [
         snapshot.tree.at(path).address for path in acs_topology.listed_ports(change.arguments.add)
     ] == expected
@@ -310,6 +310,6 @@ def test_with_redirect_above_its_gpus_the_plan_names_just_those_ports(redirected
 def test_without_consent_those_ports_are_proposed():
     snapshot = lspci.parse(with_redirect(dump(dumps.H100).read_text()))
     with pytest.raises(Refused, match="costs isolation") as refusal:
-        AcsDirect("switch").propose(Case(snapshot, Settings()))
+        AcsDirect("switch").propose(FixContext(snapshot, Settings()))
     (found,) = [found for found in diagnose(snapshot, Settings()) if found.cause == "acs"]
     assert addresses_in(str(refusal.value)) == addresses_in(found.evidence) == dumps.H100_GPU_PORTS

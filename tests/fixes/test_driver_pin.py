@@ -223,9 +223,9 @@ def test_a_node_with_no_nvidia_gpu_has_nothing_to_hold(node_with):
 def test_the_plan_names_the_packages_and_the_missing_fallback_and_writes_nothing(node_with):
     node = node_with()
     before = harness.contents(node.disk.root, skip=())
-    visit = harness.visit_to(node)
-    converge.preview(visit, Goal("driver_pinned", [DriverPinned("550")]))
-    (planned,) = visit.plan
+    session = harness.session_for(node)
+    converge.preview(session, Goal("driver_pinned", [DriverPinned("550")]))
+    (planned,) = session.plan
     assert planned.reboot
     assert "No one-shot boot covers a driver swap" in planned.notes[0]
     assert "550.127.05" in planned.actions[0]

@@ -12,7 +12,7 @@ from remediate.fixes import declared, install_torch
 from remediate.fixes.install_torch import ENVIRONMENT, FOLDER
 from remediate.planning.plan import Goal
 from remediate.sim.system import SimSystem
-from tests.harness import Deployed, contents, finding, fix, reach, roll_back, visit_to
+from tests.harness import Deployed, contents, finding, fix, reach, roll_back, session_for
 from tests.lab import BROKEN, HEALTHY
 from tests.rigs import wheels
 from tests.rigs.sshd import Sshd, write_inventory
@@ -54,8 +54,8 @@ def test_a_broken_node_gets_torch_from_wheels_is_repaired_and_rolls_back(make_no
 
 
 def test_a_node_with_torch_gets_no_second_one(make_node):
-    visit = visit_to(make_node(HEALTHY), **INSTALL)
-    assert reach(visit, Goal("install", declared.verifier(visit.settings))).outcome == "unchanged"
+    session = session_for(make_node(HEALTHY), **INSTALL)
+    assert reach(session, Goal("install", declared.verifier(session.settings))).outcome == "unchanged"
 
 
 @pytest.mark.parametrize(
@@ -76,9 +76,9 @@ def test_a_tool_that_repeats_the_index_does_not_leak_it(make_node, monkeypatch, 
         return Completed(1, "", f"could not fetch {index}") if "pip" in argv else Completed(0)
 
     route_installation(monkeypatch, complain)
-    visit = visit_to(node, **INSTALL, torch_index=index)
-    visit.node.secrets = install_torch.secrets(visit.settings)
-    report = reach(visit, Goal("install", declared.verifier(visit.settings)))
+    session = session_for(node, **INSTALL, torch_index=index)
+    session.client.secrets = install_torch.secrets(session.settings)
+    report = reach(session, Goal("install", declared.verifier(session.settings)))
     assert "could not fetch https://" in finding(report, "nothing-helped").evidence
     assert "hunter2" not in repr([journals, node.disk.read(JOURNAL), report, capsys.readouterr()])
 

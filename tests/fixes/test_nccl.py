@@ -3,14 +3,14 @@
 import pytest
 
 from remediate.engine import converge
-from remediate.fixes.base import Case
+from remediate.fixes.base import FixContext
 from remediate.fixes.nccl import BestNcclProfile
 from remediate.model.settings import Settings
 from remediate.nccl.managed import CONF, ENV_FILE
 from remediate.planning.plan import Goal
 from remediate.sim.catalogue import A100, RTX_A6000
 from remediate.sim.nccl import Nccl
-from tests.harness import causes, contents, declare, finding, fix, roll_back, snapshot_of, visit_to
+from tests.harness import causes, contents, declare, finding, fix, roll_back, session_for, snapshot_of
 
 VENDOR = "# from the image\nNCCL_IB_PCI_RELAXED_ORDERING=1\nNCCL_P2P_LEVEL=SYS\n"
 TORCH = {"verify_command": None, "checks": ["copy", "all_reduce"]}
@@ -26,7 +26,7 @@ def as_docker_reads(node):
 
 
 def options(node, **settings):
-    change = BestNcclProfile().propose(Case(snapshot_of(node), Settings(**settings)))
+    change = BestNcclProfile().propose(FixContext(snapshot_of(node), Settings(**settings)))
     return {option.name: option.env for option in change.options} if change else {}
 
 
@@ -117,9 +117,9 @@ def test_auto_writes_the_fastest_that_passes_and_keeps_the_variables(make_node):
 
 def test_a_profile_that_a_users_file_defeats_is_not_kept(make_node):
     node = make_node("nccl-hang", files={"/root/.nccl.conf": "NCCL_P2P_DISABLE=0\n"})
-    visit = visit_to(node, **TORCH)
-    converge.converge(visit, Goal("nccl", ladder=[BestNcclProfile()], rule_out_reboot=False))
-    assert (visit.outcome, visit.verification.result) == ("rolled-back", "fail")
+    session = session_for(node, **TORCH)
+    converge.converge(session, Goal("nccl", ladder=[BestNcclProfile()], rule_out_reboot=False))
+    assert (session.outcome, session.verification.result) == ("rolled-back", "fail")
     assert node.disk.read(CONF) is None
 
 

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from remediate.cli.plan import Outlook
+from remediate.cli.plan import OfflinePlan
 from remediate.model.extension_locks import ExtensionLock
 from remediate.model.settings import Settings
 from remediate.model.snapshot import Board, Snapshot
@@ -22,8 +22,8 @@ BOOT_FILES = sorted((ROOT / "tests/rigs/boot-files").iterdir())
 DECLARING = Settings(iommu="passthrough", acs="direct", nccl_profile="no-p2p", allow_no_fallback=True)
 
 
-def outlook(snapshot, settings):
-    findings, changes = Outlook(snapshot, settings, from_lspci=False).work_out()
+def offline_plan(snapshot, settings):
+    findings, changes = OfflinePlan(snapshot, settings, from_lspci=False).work_out()
     # A loader's entries are named for the machine's id.
     unnamed = re.compile(r"[0-9a-f]{32}|redacted\d+")
     return (
@@ -32,29 +32,29 @@ def outlook(snapshot, settings):
     )
 
 
-def assert_same_outlook(snapshot):
+def assert_same_plan(snapshot):
     shared = parse_snapshot(json.dumps(redacted(snapshot)), "shared")
     for settings in Settings(), DECLARING:
-        assert outlook(shared, settings) == outlook(snapshot, settings)
+        assert offline_plan(shared, settings) == offline_plan(snapshot, settings)
 
 
 @pytest.mark.parametrize("machine", MACHINES)
 def test_every_machine_keeps_its_findings_and_plan(make_node, machine):
     node = make_node(machine)
     fix(node, iommu="keep", acs="keep", workarounds=False)  # a test leaves its faults in the kernel's log
-    assert_same_outlook(snapshot_of(node))
+    assert_same_plan(snapshot_of(node))
 
 
 @pytest.mark.parametrize("chain", NODES)
 def test_every_boot_chain_keeps_them_before_during_and_after_a_repair(make_node, chain):
     assert {machine.loader for machine in NODES.values()} == set(LOADERS)
     node = make_node(NODES[chain])
-    assert_same_outlook(snapshot_of(node))
+    assert_same_plan(snapshot_of(node))
     assert fix(node, reboot=False, allow_no_fallback=True).outcome == "reboot-pending"
-    assert_same_outlook(snapshot_of(node))
+    assert_same_plan(snapshot_of(node))
     node.reboot()
     assert fix(node, allow_no_fallback=True).result == "pass"
-    assert_same_outlook(snapshot_of(node))
+    assert_same_plan(snapshot_of(node))
 
 
 @pytest.mark.parametrize("case", BOOT_FILES, ids=lambda case: case.name)
@@ -64,7 +64,7 @@ def test_every_shape_of_grubs_settings_keeps_them(make_node, case):
     node = make_node("healthy", arguments="quiet")
     for path, text in files.items():
         node.disk.write(path, text)
-    assert_same_outlook(snapshot_of(node))
+    assert_same_plan(snapshot_of(node))
 
 
 @pytest.mark.parametrize(
@@ -79,7 +79,7 @@ def test_every_shape_of_grubs_settings_keeps_them(make_node, case):
 )
 def test_nccls_settings_keep_their_findings(make_node, conf):
     snapshot = snapshot_of(make_node("healthy", files={"/etc/nccl.conf": conf}))
-    assert_same_outlook(snapshot.model_copy(update={"interfaces": ("lo", "mgmt0", "enx0c42a1b2c3d4")}))
+    assert_same_plan(snapshot.model_copy(update={"interfaces": ("lo", "mgmt0", "enx0c42a1b2c3d4")}))
 
 
 def test_a_change_of_acs_keeps_its_readback(make_node):
@@ -87,8 +87,8 @@ def test_a_change_of_acs_keeps_its_readback(make_node):
     declare(node, acs="switches")
     node.alter(slots=(node.machine.slots[1][::-1], node.machine.slots[1]))
     node.reboot()
-    assert ("acs-changed", "fault") in outlook(snapshot_of(node), Settings())[0]
-    assert_same_outlook(snapshot_of(node))
+    assert ("acs-changed", "fault") in offline_plan(snapshot_of(node), Settings())[0]
+    assert_same_plan(snapshot_of(node))
 
 
 SECRETS = {
@@ -160,7 +160,7 @@ def test_a_whole_node_keeps_no_secret(make_node):
     secrets += [probed.hostname, probed.boot_id, *(gpu.uuid for gpu in probed.nvml.gpus)]
     assert [secret for secret in secrets if secret in shared] == []
     assert not re.search(r"[0-9a-f]{8}-[0-9a-f]{4}-", shared)
-    assert_same_outlook(snapshot)
+    assert_same_plan(snapshot)
 
 
 def test_a_field_that_is_not_listed_is_dropped():

@@ -128,9 +128,9 @@ def test_hold_then_downgrade_then_two_rollbacks_keep_the_holds_of_others(node_wi
 def test_a_dry_run_finds_the_newest_of_a_branch_and_writes_nothing(node_with, distribution):
     node = node_with(distribution, "535.183.01")
     before = harness.contents(node.disk.root, skip=())
-    visit = harness.visit_to(node)
-    converge.preview(visit, Goal("driver_pinned", [DriverPinned("550")]))
-    (planned,) = visit.plan
+    session = harness.session_for(node)
+    converge.preview(session, Goal("driver_pinned", [DriverPinned("550")]))
+    (planned,) = session.plan
     assert planned.summary == "install driver 550.127.05 in place of 535.183.01, and hold it"
     assert "libnvidia-gpucomp" in planned.actions[0]
     after = harness.contents(node.disk.root, skip=())

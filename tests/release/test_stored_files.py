@@ -10,7 +10,7 @@ from remediate.fixes.install_torch import ENVIRONMENT
 from remediate.offline import files
 from remediate.report.files import as_json
 from remediate.sim.system import SimSystem
-from tests.harness import causes, contents, declare, finding, fix, roll_back, snapshot_of, visit_to
+from tests.harness import causes, contents, declare, finding, fix, roll_back, session_for, snapshot_of
 from tests.release.stored import NODES, RELEASE, StoredNode, lost
 
 KEPT = ["every-repair", "workaround-and-hold", "systemd-boot", "acs-override"]
@@ -126,9 +126,9 @@ def test_a_baseline_opens_whole_and_shows_drift(restore):
 
     def drift():
         node.reboot()
-        visit = visit_to(node)
-        baseline.audit(visit)
-        return [found.evidence for found in visit.findings]
+        session = session_for(node)
+        baseline.audit(session)
+        return [found.evidence for found in session.findings]
 
     assert drift() == []
     node.alter(bios="2.0")

@@ -150,9 +150,9 @@ def test_an_ascii_terminal_gets_escapes():
 
 
 def test_a_dry_run_lists_the_changes_in_order_with_their_costs(make_node):
-    visit = harness.visit_to(make_node("switch-server"), virtualization=False)
-    converge.preview(visit, Goal("repaired", (), harness.LADDER))
-    node = node_report(visit, "verify", dry=True)
+    session = harness.session_for(make_node("switch-server"), virtualization=False)
+    converge.preview(session, Goal("repaired", (), harness.LADDER))
+    node = node_report(session, "verify", dry=True)
     text = unwrapped(shown(report_of(node, dry=True), width=120))
     places = [text.index(f"{number}. {change.summary}") for number, change in enumerate(node.plan, 1)]
     assert len(places) > 2
@@ -195,9 +195,9 @@ def test_a_large_dry_run_never_folds_plans_that_differ():
 def test_a_dry_rollback_lists_the_history(make_node):
     node = make_node()
     (change,) = harness.fix(node).changes
-    visit = harness.visit_to(node)
-    rollback.preview(visit, "original")
-    text = unwrapped(shown(report_of(node_report(visit, "rollback", dry=True), dry=True, mode="rollback")))
+    session = harness.session_for(node)
+    rollback.preview(session, "original")
+    text = unwrapped(shown(report_of(node_report(session, "rollback", dry=True), dry=True, mode="rollback")))
     assert f"history {change.id} (kept)" in text
     assert f"would do 1. undo {change.id}" in text
 

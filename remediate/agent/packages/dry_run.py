@@ -15,15 +15,15 @@ LOCK_PLUGIN = "python3-dnf-plugin-versionlock"
 RELEASES_TRIED = 4
 
 
-def rehearse(system: System, manager: str, **request: Any) -> dict[str, Any]:
+def plan_swap(system: System, manager: str, **request: Any) -> dict[str, Any]:
     try:
         with manager_for(system, manager) as tool:
-            return _rehearse(tool, **request)
+            return _plan_swap(tool, **request)
     except AgentError as error:
         return {"error": str(error)}
 
 
-def _rehearse(
+def _plan_swap(
     manager: Manager,
     declared: str | None,
     kernels: list[str],
@@ -43,7 +43,7 @@ def _rehearse(
     if lock_plugin and not plugin:
         return {**reply, "no_lock_plugin": True}
     if declared is None:
-        return {**reply, **_account(manager, manager.simulate(plugin, [], []), plugin)}
+        return {**reply, **_describe(manager, manager.simulate(plugin, [], []), plugin)}
     # Within a declared branch, mending the installed version is the smaller change.
     candidates = [r for r in dict.fromkeys([current, *on_offer]) if r and naming.satisfies(r, declared)]
     for release in candidates[:RELEASES_TRIED]:
@@ -58,7 +58,7 @@ def _rehearse(
         except Unresolvable as error:
             reply.setdefault("unresolvable", f"{release}: {error}")
             continue
-        return {**reply, "release": release, **_account(manager, transaction, chosen.wanted + plugin)}
+        return {**reply, "release": release, **_describe(manager, transaction, chosen.wanted + plugin)}
     return reply
 
 
@@ -94,7 +94,7 @@ def _resolve(
     return transaction
 
 
-def _account(manager: Manager, transaction: Transaction, wanted: Sequence[Package]) -> dict[str, Any]:
+def _describe(manager: Manager, transaction: Transaction, wanted: Sequence[Package]) -> dict[str, Any]:
     offered = {(p.name, p.version) for p in manager.offers([package.name for package in transaction.remove])}
     unobtainable = [
         package

@@ -12,18 +12,18 @@ LISTENING = "0A"
 
 
 def read(system: System) -> dict[str, Any]:
-    return {"interfaces": system.listdir("/sys/class/net"), "lifeline": _lifeline(system)}
+    return {"interfaces": system.listdir("/sys/class/net"), "lifeline": _management_network(system)}
 
 
-def still_works(system: System, lifeline: dict[str, Any]) -> bool:
+def still_works(system: System, network: dict[str, Any]) -> bool:
     """Interfaces may be renamed and leases may change, so subnets are what is compared."""
-    if lifeline["port"] and lifeline["port"] not in _listening_ports(system):
+    if network["port"] and network["port"] not in _listening_ports(system):
         return False
     live = {subnet for subnet, interface in _subnets(system) if _carries_traffic(system, interface)}
-    return not lifeline["subnets"] or bool(live & set(lifeline["subnets"]))
+    return not network["subnets"] or bool(live & set(network["subnets"]))
 
 
-def _lifeline(system: System) -> dict[str, Any]:
+def _management_network(system: System) -> dict[str, Any]:
     subnets = [(subnet, name) for subnet, name in _subnets(system) if _carries_traffic(system, name)]
     connection = system.ssh_connection().split()
     port, ours = None, []

@@ -28,7 +28,7 @@ class RealTimeDevices(SimulatedDevices):
 
 
 if sys.argv[2] == "unkillable":
-    gpu_process.Member.kill = lambda self: None
+    gpu_process.GpuProcess.kill = lambda self: None
     pool.EXIT_SECONDS = pool.LAST_EXIT_SECONDS = 0.5
 job = json.loads(sys.stdin.readlines()[-1])["argument"]
 main.serve(job, Channel(1), RealTimeDevices(Rig(gpus(2), {(0, 1): Path("hang")})))

@@ -19,7 +19,7 @@ NOBODY = Account("nobody", 65534, 65534, "/nonexistent")
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="gives files to other users")
 
 
-class Node(System):
+class AgentClient(System):
     """We are its root. With `owners`, files under those paths seem to be those users'."""
 
     def __init__(self, root):
@@ -66,7 +66,7 @@ class Node(System):
 @pytest.fixture
 def node(tmp_path):
     umask = os.umask(0o022)
-    node = Node(tmp_path)
+    node = AgentClient(tmp_path)
     node.owners = {ALICE.home: ALICE, BOB.home: BOB}
     yield node
     os.umask(umask)
@@ -196,7 +196,7 @@ def test_a_launcher_runs_as_the_owner_of_its_image(node):
 @needs_root
 def test_a_real_users_interpreter_is_found_and_run_without_root():
     with tempfile.TemporaryDirectory() as home:
-        node = Node(home)
+        node = AgentClient(home)
         node.install("/venv")
         node.put("/venv/bin/python", "#!/bin/sh\necho uid $(id -u) secret ${SECRET:-unset} >&2; exit 1")
         for path in Path(home), *Path(home).rglob("*"):

@@ -23,7 +23,7 @@ _DEBUGGING_ADVICE = re.compile(
 )
 
 
-class Member:
+class GpuProcess:
     def __init__(self, devices: Devices, log: NcclLog, private_descriptor: int) -> None:
         self.log = log
         self.prepared: set[Any] = set()

@@ -43,7 +43,7 @@ def main(job: dict[str, Any]) -> NoReturn:
 
 
 def serve(job: dict[str, Any], channel: Channel, devices: Devices) -> NoReturn:
-    from .runner import Conductor
+    from .runner import Runner
 
     # A crash is an expected result, and dumping a CUDA process takes long enough to look like a hang.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -53,7 +53,7 @@ def serve(job: dict[str, Any], channel: Channel, devices: Devices) -> NoReturn:
         if name.startswith(("NCCL_", "CUDA_")) or name == "LD_PRELOAD"
     }
     channel.send("facts", environment=environment, **devices.describe())
-    Conductor(job, channel, devices).conduct()
+    Runner(job, channel, devices).run()
     channel.send("done")
     channel.leave()
 

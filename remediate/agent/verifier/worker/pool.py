@@ -10,7 +10,7 @@ from typing import Any, Callable
 
 from .channel import Channel
 from .devices import Devices
-from .gpu_process import Member
+from .gpu_process import GpuProcess
 from .nccl_log import NcclLog
 
 POLL_SECONDS = 0.25
@@ -34,13 +34,13 @@ class Stopped(Exception):
         self.how, self.text, self.under_way = how, text, under_way
 
 
-class Crew:
+class Pool:
     def __init__(
         self, devices: Devices, channel: Channel, stall_seconds: float, startup_seconds: float
     ) -> None:
         self._devices, self._channel = devices, channel
         self._stall_seconds, self._startup_seconds = stall_seconds, startup_seconds
-        self._members: dict[int | None, Member] = {}
+        self._processes: dict[int | None, GpuProcess] = {}
         self._serials = itertools.count()
         self._cutoff = math.inf
         self._crashes = 0
@@ -54,27 +54,31 @@ class Crew:
     def new_path(self, name: str) -> str:
         return os.path.join(self._channel.scratch, f"{name}-{next(self._serials)}")
 
-    def hire(self, posts: list[int | None]) -> list[Member]:
+    def spawn(self, ranks: list[int | None]) -> list[GpuProcess]:
         """A process for each post: a GPU's rank, or None for the one that uses all GPUs. Never both kinds."""
-        self.dismiss([member for post, member in self._members.items() if (post is None) != (None in posts)])
+        self.terminate(
+            [process for rank, process in self._processes.items() if (rank is None) != (None in ranks)]
+        )
         if self._wedged:
             raise Stopped("late", "an earlier process still holds the GPUs")
-        for post in posts:
-            if post not in self._members:
+        for rank in ranks:
+            if rank not in self._processes:
                 log = NcclLog(self.new_path("nccl"))
-                self._members[post] = Member(self._devices, log, self._channel.descriptor)
-        return [self._members[post] for post in posts]
+                self._processes[rank] = GpuProcess(self._devices, log, self._channel.descriptor)
+        return [self._processes[rank] for rank in ranks]
 
-    def dismiss(self, members: list[Member] | None = None) -> None:
-        leaving = list(self._members.values()) if members is None else members
-        self._members = {post: member for post, member in self._members.items() if member not in leaving}
-        for member in leaving:
-            member.kill()
+    def terminate(self, processes: list[GpuProcess] | None = None) -> None:
+        leaving = list(self._processes.values()) if processes is None else processes
+        self._processes = {
+            rank: process for rank, process in self._processes.items() if process not in leaving
+        }
+        for process in leaving:
+            process.kill()
         if not self._await_end(leaving):
             self._wedged = True
             self._channel.send("wedged")
-        for member in leaving:
-            member.connection.close()
+        for process in leaving:
+            process.connection.close()
 
     def note_failure(self, status: str) -> None:
         """Bound what is still to come."""
@@ -90,25 +94,25 @@ class Crew:
 
     def ask(
         self,
-        calls: dict[Member, dict[str, Any]],
+        calls: dict[GpuProcess, dict[str, Any]],
         function: Callable[..., dict[str, Any]],
         starting: bool = False,
         nccl: bool = False,
     ) -> list[dict[str, Any]]:
         """Have each member call `function` with its arguments, and wait for them all."""
-        for member, arguments in calls.items():
-            member.send(function, arguments)
-        replies: dict[Member, dict[str, Any]] = {}
+        for process, arguments in calls.items():
+            process.send(function, arguments)
+        replies: dict[GpuProcess, dict[str, Any]] = {}
         began = progressed = self._devices.now()
         while len(replies) < len(calls):
-            waiting = {member.connection: member for member in calls if member not in replies}
+            waiting = {process.connection: process for process in calls if process not in replies}
             ready = [waiting[each] for each in self._devices.wait(list(waiting), POLL_SECONDS)]
-            arrived = {member: member.receive() for member in ready}
+            arrived = {process: process.receive() for process in ready}
             now = self._devices.now()
-            logged = [member.log.catch_up() for member in calls] if nccl else []
+            logged = [process.log.catch_up() for process in calls] if nccl else []
             if any(logged) and now - began < self._startup_seconds:
                 progressed = now
-            connecting = nccl and not all(member.log.connected for member in calls)
+            connecting = nccl and not all(process.log.connected for process in calls)
             replies.update(self._accept(arrived, list(calls), connecting))
             if ready:
                 continue
@@ -119,27 +123,27 @@ class Crew:
                 raise Stopped("hang", f"no progress for {limit:g} s" + " while NCCL started" * connecting)
             if now >= self._cutoff:
                 raise Stopped("late", "left out after an earlier failure")
-        return [replies[member] for member in calls]
+        return [replies[process] for process in calls]
 
     def _accept(
-        self, arrived: dict[Member, dict[str, Any] | None], members: list[Member], connecting: bool
-    ) -> dict[Member, dict[str, Any]]:
-        replies = {member: reply for member, reply in arrived.items() if reply is not None}
-        dead = [member for member in arrived if member not in replies]
+        self, arrived: dict[GpuProcess, dict[str, Any] | None], processes: list[GpuProcess], connecting: bool
+    ) -> dict[GpuProcess, dict[str, Any]]:
+        replies = {process: reply for process, reply in arrived.items() if reply is not None}
+        dead = [process for process in arrived if process not in replies]
         errors = [reply for reply in replies.values() if "error" in reply]
         if not dead and not errors:
             return replies
-        warnings = list(dict.fromkeys(line for member in members for line in member.log.warnings))[-3:]
+        warnings = list(dict.fromkeys(line for process in processes for line in process.log.warnings))[-3:]
         if dead:
             self._await_end(dead)
             raise Stopped("crash", "; ".join([dead[0].ending, *warnings]))
         under_way = errors[0]["from_runtime"] and not connecting
         raise Stopped("error", "; ".join([errors[0]["error"], *warnings]), under_way)
 
-    def _await_end(self, members: list[Member]) -> bool:
+    def _await_end(self, processes: list[GpuProcess]) -> bool:
         spoke = self._devices.now()
         deadline = max(min(spoke + EXIT_SECONDS, self._cutoff + LAST_EXIT_SECONDS), spoke + LAST_EXIT_SECONDS)
-        while not all(member.ended() for member in members):
+        while not all(process.ended() for process in processes):
             now = self._devices.now()
             if now >= deadline:
                 return False

@@ -10,8 +10,8 @@ from ..plan import Task
 from . import collectives, copies, discovery, training
 from .channel import Channel
 from .devices import Devices
-from .gpu_process import Member
-from .pool import Crew, Stopped
+from .gpu_process import GpuProcess
+from .pool import Pool, Stopped
 
 # The last is no multiple of any page or packet size.
 SMALL_SIZES = (64, (96 << 10) + 24)
@@ -39,34 +39,34 @@ class Obstacle(Exception):
         self.cause, self.text, self.blocks = cause, text, blocks
 
 
-class Conductor:
+class Runner:
     def __init__(self, job: dict[str, Any], channel: Channel, devices: Devices) -> None:
         self._job, self._channel = job, channel
         self._large = devices.large_bytes
-        self._crew = Crew(devices, channel, job["stall_seconds"], job["startup_seconds"])
+        self._pool = Pool(devices, channel, job["stall_seconds"], job["startup_seconds"])
         self._gpus: dict[int, discovery.Gpu] = {}
         self._obstacles: list[Obstacle] = []
         self._failures: list[tuple[Task, str]] = []
-        self._members: list[Member] = []
+        self._processes: list[GpuProcess] = []
         self._group: list[int] = []  # the GPUs whose ranks share a communicator now
 
-    def conduct(self) -> None:
+    def run(self) -> None:
         try:
-            self._survey()
+            self._discover_gpus()
         except Obstacle as obstacle:
             self._report(obstacle)
         else:
             for position, task in enumerate(plan.tasks(self._job["checks"], list(self._gpus))):
-                if not self._crew.spent and not self._pointless(task):
+                if not self._pool.spent and not self._pointless(task):
                     self._channel.send("begin", task=position)
                     result = self._attempt(task)
                     self._channel.send("result", task=position, **result)
                     self._recover(task, result["status"])
-        self._crew.dismiss()
+        self._pool.terminate()
 
-    def _survey(self) -> None:
-        self._members = self._crew.hire([None])
-        seen = self._start_up(discovery.start, {self._members[0]: []}, "cuda-init")[0]["seen"]
+    def _discover_gpus(self) -> None:
+        self._processes = self._pool.spawn([None])
+        seen = self._start_up(discovery.start, {self._processes[0]: []}, "cuda-init")[0]["seen"]
         wanted = self._job["gpus"]
         self._gpus = {gpu.number: gpu for gpu in discovery.match(wanted, seen)}
         self._channel.send("facts", gpus_seen=len(seen))
@@ -85,9 +85,9 @@ class Conductor:
             if each.display:
                 self._channel.send("warning", text=f"GPU {number} drives a display, which a hang can freeze.")
             if each.ordinal not in free_bytes:
-                reply = self._start_up(discovery.open_gpus, {self._members[0]: [each.ordinal]}, "cuda-init")[
-                    0
-                ]
+                reply = self._start_up(
+                    discovery.open_gpus, {self._processes[0]: [each.ordinal]}, "cuda-init"
+                )[0]
                 free_bytes[each.ordinal] = reply["free_bytes"][0]
             if free_bytes[each.ordinal] < discovery.NEEDED_BYTES:
                 free, needed = free_bytes[each.ordinal] >> 20, discovery.NEEDED_BYTES >> 20
@@ -116,17 +116,19 @@ class Conductor:
             status = "untested" if cause or stop.how == "late" else "hang" if stop.how == "hang" else "crash"
             result.update(status=status, detail=stop.text)
         if task.uses_nccl:
-            result["transports"] = sorted({way for member in self._members for way in member.log.transports})
+            result["transports"] = sorted(
+                {way for process in self._processes for way in process.log.transports}
+            )
         return result
 
     def _recover(self, task: Task, status: str) -> None:
         if status in plan.BROKEN:
             self._failures.append((task, status))
         if status in ("hang", "crash"):
-            self._crew.note_failure(status)
+            self._pool.note_failure(status)
         if status in ("hang", "crash", "untested"):  # CUDA's errors are sticky
-            self._crew.dismiss(self._members)
-            self._members, self._group = [], []
+            self._pool.terminate(self._processes)
+            self._processes, self._group = [], []
 
     def _report(self, obstacle: Obstacle) -> None:
         self._obstacles.append(obstacle)
@@ -138,11 +140,11 @@ class Conductor:
         group = sorted(task.gpus) if task.in_ranks else []
         if group != self._group:
             self._leave_group()
-        self._members = []
-        self._members = self._crew.hire([*group] or [None])
+        self._processes = []
+        self._processes = self._pool.spawn([*group] or [None])
         ordinals = self._ordinals(group or task.gpus)
         shares = [[ordinal] for ordinal in ordinals] if group else [ordinals]
-        own = dict(zip(self._members, shares))
+        own = dict(zip(self._processes, shares))
         self._start_up(discovery.open_gpus, own, "cuda-init")
         if task.launches_kernels:
             self._start_up(
@@ -151,28 +153,28 @@ class Conductor:
         if task.operation == "ddp":
             self._start_up(training.load_ddp, own, "check-not-run", lambda other: other.operation == "ddp")
         if group != self._group and group:
-            for member in self._members:
-                member.log.forget()
-            calls = self._calls(task, rendezvous=self._crew.new_path("rendezvous"))
-            self._crew.ask(calls, collectives.join, nccl=True)
+            for process in self._processes:
+                process.log.forget()
+            calls = self._calls(task, rendezvous=self._pool.new_path("rendezvous"))
+            self._pool.ask(calls, collectives.join, nccl=True)
             self._group = group
 
     def _start_up(
         self,
         function: Callable[..., dict[str, Any]],
-        own: dict[Member, list[int]],
+        own: dict[GpuProcess, list[int]],
         cause: str,
         blocks: Callable[[Task], bool] = lambda task: True,
     ) -> list[dict[str, Any]]:
         """Call `function` in each member, for those of its GPUs that have not had it."""
         calls = {}
-        for member, ordinals in own.items():
-            new = [ordinal for ordinal in ordinals if (function, ordinal) not in member.prepared]
-            member.prepared.update((function, ordinal) for ordinal in new)
+        for process, ordinals in own.items():
+            new = [ordinal for ordinal in ordinals if (function, ordinal) not in process.prepared]
+            process.prepared.update((function, ordinal) for ordinal in new)
             if new or not ordinals:
-                calls[member] = {"gpus": new}
+                calls[process] = {"gpus": new}
         try:
-            return self._crew.ask(calls, function, starting=True)
+            return self._pool.ask(calls, function, starting=True)
         except Stopped as stop:
             if stop.how == "late":
                 raise
@@ -185,26 +187,26 @@ class Conductor:
         if self._group:
             self._group = []
             try:
-                self._crew.ask({member: {} for member in self._members}, collectives.leave)
+                self._pool.ask({process: {} for process in self._processes}, collectives.leave)
             except Stopped:
-                self._crew.dismiss(self._members)
+                self._pool.terminate(self._processes)
 
     # The checks themselves
 
     def _ordinals(self, numbers: list[int] | tuple[int, ...]) -> list[int]:
         return [self._gpus[number].ordinal for number in numbers]
 
-    def _calls(self, task: Task, **arguments: Any) -> dict[Member, dict[str, Any]]:
+    def _calls(self, task: Task, **arguments: Any) -> dict[GpuProcess, dict[str, Any]]:
         if not task.in_ranks:
-            return {self._members[0]: {"gpus": self._ordinals(task.gpus), **arguments}}
+            return {self._processes[0]: {"gpus": self._ordinals(task.gpus), **arguments}}
         gpus = self._ordinals(sorted(task.gpus))
         return {
-            member: {"gpus": gpus, "rank": rank, **arguments} for rank, member in enumerate(self._members)
+            process: {"gpus": gpus, "rank": rank, **arguments} for rank, process in enumerate(self._processes)
         }
 
     def _perform(self, task: Task, result: dict[str, Any]) -> None:
         def ask(function: Callable[..., dict[str, Any]], **arguments: Any) -> list[dict[str, Any]]:
-            return self._crew.ask(self._calls(task, **arguments), function, nccl=task.uses_nccl)
+            return self._pool.ask(self._calls(task, **arguments), function, nccl=task.uses_nccl)
 
         if not task.uses_nccl:
             result.update(ask(copies.peer_access)[0])
