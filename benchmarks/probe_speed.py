@@ -33,7 +33,7 @@ class WithoutNvml(System):
         return {"state": "absent", "error": "left out", "gpus": []}
 
 def run(root):
-    print(json.dumps(probe(WithoutNvml(root))))
+    print(json.dumps(probe(WithoutNvml(root), {"nvml_seconds": 1})))
 '''
 loader = {}
 exec(sources["remediate_agent.loader"], loader)

@@ -14,12 +14,11 @@ from remediate.engine.node_report import node_report
 from remediate.engine.rollout import Rollout
 from remediate.engine.session import NodeSession
 from remediate.fixes import declared
+from remediate.fixes.declared import LADDER
 from remediate.model import cmdline
-from remediate.p2p import AcsDirect, BestNcclProfile, DriverP2POff, IommuPassthrough
 from remediate.planning.plan import Goal
 
 ROOT = Path(__file__).parent.parent
-LADDER = (IommuPassthrough(), AcsDirect("switch"), AcsDirect("root"), BestNcclProfile(), DriverP2POff())
 # The simulated site check takes a millisecond. Pass verify_command=None for the torch verifier.
 QUICK = {"reboot": True, "verify_command": "dma-check", "reboot_timeout": 0.05}
 
@@ -28,7 +27,7 @@ def session_for(node, rollout=None, **settings):
     parsed = parse_settings({f"p2p_{name}": value for name, value in {**QUICK, **settings}.items()})
     rollout = rollout or Rollout(max_down=1, failure_budget=1)
     return NodeSession(
-        node.folder.name, AgentClient(node), parsed, run_identity.new_run_id(), rollout, print, simulated=True
+        node.folder.name, node, parsed, run_identity.new_run_id(), rollout, print, simulated=True
     )
 
 
@@ -39,7 +38,7 @@ def snapshot_of(node):
 def reach(session, goal):
     """What an operation followed by `verified` does."""
     with session.catch_errors():
-        if converge.has_work(session, goal):
+        if converge.find_work(session, goal):
             converge.converge(session, goal)
     return finish(session, "verify")
 
@@ -67,8 +66,8 @@ def declare(node, **settings):
 def roll_back(node, to="last", **settings):
     session = session_for(node, **settings)
     with session.catch_errors():
-        target = rollback.resolve(to, [session.snapshot.journal])
-        if rollback.has_work(session, target):
+        target = rollback.resolve(to, [session.view.snapshot().journal])
+        if rollback.find_work(session, target):
             rollback.roll_back(session, target)
     return finish(session, "rollback")
 

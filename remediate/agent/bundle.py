@@ -32,6 +32,11 @@ def program(
     return f"{_packed(with_pynvml)}\n{json.dumps(call)}\n"
 
 
+def argument_of(program: str) -> Any:
+    """Return what `program` would pass to its entry, for a caller that answers in its own process."""
+    return json.loads(program.rstrip("\n").rpartition("\n")[2])["argument"]
+
+
 @functools.lru_cache(maxsize=None)
 def _packed(with_pynvml: bool) -> str:
     carried = sources()

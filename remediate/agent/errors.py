@@ -1,10 +1,12 @@
 """Errors that the agent reports to the controller by kind."""
 
+from .causes import Cause
+
 
 class AgentError(Exception):
     """A request could not be carried out. The message names the cause."""
 
-    kind = "failed"
+    kind: Cause = "failed"
 
 
 class Conflict(AgentError):

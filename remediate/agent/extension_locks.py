@@ -17,6 +17,7 @@ from . import forked
 from .errors import AgentError
 from .extension_caches import LockFile, Mounts, exported, find_locks, inside, processes
 from .process import Account
+from .protocol import RemoveLocksRequest
 from .system import System
 
 FRESH_SECONDS = 600
@@ -38,10 +39,10 @@ def read(system: System) -> dict[str, Any]:
     return {"extension_locks": records}
 
 
-def remove(system: System, paths: list[str]) -> dict[str, Any]:
+def remove(system: System, request: RemoveLocksRequest) -> list[dict[str, Any]]:
     """A path is only a wish: each lock is found and judged afresh. Those that are gone are left out."""
     mounts = Mounts(system)
-    wanted = [lock for lock in find_locks(system, mounts)[0] if lock.path in paths]
+    wanted = [lock for lock in find_locks(system, mounts)[0] if lock.path in request["paths"]]
     records = []
     for lock, record in _judged(system, mounts, wanted):
         if record["state"] in REMOVABLE:
@@ -51,7 +52,7 @@ def remove(system: System, paths: list[str]) -> dict[str, Any]:
             except (AgentError, OSError) as error:
                 record["obstacle"] = getattr(error, "strerror", None) or str(error)
         records.append(record)
-    return {"extension_locks": records}
+    return records
 
 
 def _judged(system: System, mounts: Mounts, locks: list[LockFile]) -> list[tuple[LockFile, dict[str, Any]]]:

@@ -1,7 +1,4 @@
-"""The one way to change a node: journal a step's inverse, then take the step.
-
-The kinds of step are described in remediate/steps.py.
-"""
+"""The one way to change a node: journal a step's inverse, then take the step."""
 
 from __future__ import annotations
 
@@ -9,21 +6,19 @@ import difflib
 import os
 import stat
 import time
-from typing import Any, Dict
 
 from .errors import AgentError, Conflict
 from .journal import Journal
 from .merge import unpatch
 from .packages import change as packages
+from .protocol import Change, Step
 from .system import System
 
-Step = Dict[str, Any]
 
-
-def apply(journal: Journal, request: dict[str, Any]) -> str:
+def apply(journal: Journal, request: Change) -> str:
     """Carry out a change and return its id. A change that fails halfway is taken back."""
     system = journal.system
-    change = {
+    change: Change = {
         **request,
         "id": f"{request['run']}.{journal.body['next_number']}",
         "time": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(system.now())),
@@ -45,11 +40,11 @@ def apply(journal: Journal, request: dict[str, Any]) -> str:
         raise AgentError(_explain(error)) from None
     change["state"] = "provisional"
     journal.save()
-    return str(change["id"])
+    return change["id"]
 
 
 def undo(journal: Journal, change_id: str, cleanup_steps: list[Step]) -> None:
-    """Take a change back; safe to repeat. `sweep` rewrites files that inherited the change since."""
+    """Take a change back; safe to repeat. `cleanup_steps` rewrite files that inherited the change since."""
     system, change = journal.system, journal.change(change_id)
     if change["state"] == "undone":
         return
@@ -69,13 +64,13 @@ def undo(journal: Journal, change_id: str, cleanup_steps: list[Step]) -> None:
             packages.take_back(system, step)
         elif step["kind"] == "run" and _still_in_effect(system, step):
             for argv in step["undo"]:
-                _run(system, {**step, "argv": argv})
+                _run(system, step, argv)
     # What is derived from the files comes last, whether or not the change got that far.
     for step in change["steps"] if started else []:
         if step["kind"] == "generate":
             _regenerate(system, step)
         elif step["kind"] == "refresh":
-            _run(system, step)
+            _run(system, step, step["argv"])
     system.sync()
     change["state"] = "undone"
     change["steps"] = [{"path": step["path"]} for step in change["steps"] if "path" in step]
@@ -84,22 +79,23 @@ def undo(journal: Journal, change_id: str, cleanup_steps: list[Step]) -> None:
     journal.save()
 
 
-def _is_as_we_knew_it(system: System, change: dict[str, Any], path: str) -> bool:
+def _is_as_we_knew_it(system: System, change: Change, path: str) -> bool:
     known = [(step["before"], step.get("content")) for step in change["steps"] if step.get("path") == path]
     return any(_read(system, path) in texts for texts in known)
 
 
 def _still_in_effect(system: System, step: Step) -> bool:
-    if not step.get("undo_while"):
+    condition = step.get("undo_while")
+    if not condition:
         return True
-    path, text = step["undo_while"]
+    path, text = condition
     return text in (_read(system, path) or "")
 
 
 def _prepare(system: System, step: Step) -> Step:
     """The step with all that its inverse needs. Changes nothing."""
     if "path" not in step:
-        return dict(step)
+        return step.copy()
     path = system.trusted_path(step["path"])
     before, info = _read(system, path), system.stat(path)
     if step.get("replaces") is not None and (before or "") != step["replaces"]:
@@ -108,9 +104,9 @@ def _prepare(system: System, step: Step) -> Step:
     while not system.exists(folder):
         new_folders.append(folder)
         folder = os.path.dirname(folder)
-    prepared = {**step, "before": before, "new_folders": new_folders, "replaces": None}
+    prepared: Step = {**step, "before": before, "new_folders": new_folders, "replaces": None}
     if info:
-        prepared.update(mode=stat.S_IMODE(info.st_mode), owner=[info.st_uid, info.st_gid])
+        prepared.update({"mode": stat.S_IMODE(info.st_mode), "owner": [info.st_uid, info.st_gid]})
     return prepared
 
 
@@ -125,7 +121,7 @@ def _take(journal: Journal, step: Step) -> None:
     elif step["kind"] == "packages":
         packages.take(journal, step)
     else:
-        _run(system, step)
+        _run(system, step, step["argv"])
 
 
 def _read(system: System, path: str) -> str | None:
@@ -155,17 +151,17 @@ def _tidy(system: System, step: Step) -> None:
             system.remove(folder)
 
 
-def _run(system: System, step: Step, stdin: str = "") -> str:
-    done = system.run(step["argv"], step["timeout"], env=step.get("env"), stdin=stdin)
+def _run(system: System, step: Step, argv: list[str], stdin: str = "") -> str:
+    done = system.run(argv, step["timeout"], env=step.get("env"), stdin=stdin)
     if not done.ok:
-        raise AgentError(f"`{' '.join(step['argv'])[:200]}` failed ({done.complaint})")
+        raise AgentError(f"`{' '.join(argv)[:200]}` failed ({done.complaint})")
     return done.stdout
 
 
 def _generate(system: System, step: Step) -> str:
-    output = _run(system, step)
+    output = _run(system, step, step["argv"])
     if step["check"]:
-        _run(system, {**step, "argv": step["check"]}, stdin=output)
+        _run(system, step, step["check"], stdin=output)
     missing = [text for text in step["must_contain"] if text not in output]
     if missing:
         raise AgentError(f"the output of `{' '.join(step['argv'])}` lacks {missing[0]!r}")
@@ -182,7 +178,7 @@ def _regenerate(system: System, step: Step) -> None:
     _tidy(system, step)
 
 
-def _hand_over_to_later_changes(journal: Journal, change: dict[str, Any]) -> None:
+def _hand_over_to_later_changes(journal: Journal, change: Change) -> None:
     """What they saved of a generated file still has this change in it, and its folders may outlast it."""
     folders = {folder for step in change["steps"] for folder in step.get("new_folders", ())}
     generated = {step["path"] for step in change["steps"] if step["kind"] == "generate"}
@@ -204,8 +200,7 @@ def _check_for_conflicts(system: System, steps: list[Step]) -> None:
 
 
 def _undone_text(step: Step, current: str | None) -> str | None:
-    before: str | None = step["before"]
-    after: str | None = step["content"]
+    before, after = step["before"], step["content"]
     if current in (before, after) or step["merge"] == "discard":
         return before
     if step["merge"] == "sweep":

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TypedDict
 
 from .probe import activity, network
 from .system import System
@@ -11,15 +11,22 @@ REACHED = "/run/remediate-trial-reached"
 PATIENCE_SECONDS = 30
 
 
-def main(orders: dict[str, Any]) -> None:
+class Orders(TypedDict):
+    seconds: float  # how long to wait
+    lifeline: network.ManagementNetwork  # as it was before the trial
+    disarm: str | None  # a flag file that the boot loader cannot clear itself
+    disarmed: str  # what to write there
+
+
+def main(orders: Orders) -> None:
     print(watch(System(), orders), flush=True)
 
 
-def watch(system: System, orders: dict[str, Any]) -> str:
-    """`orders`: `seconds` to wait, the `lifeline` from before the trial, and a flag file to `disarm`."""
+def watch(system: System, orders: Orders) -> str:
+    """Wait, reboot the node if it is cut off, and say what was decided."""
     waited = 0
     while True:
-        # Where the boot loader cannot clear its own flag. Retried, as /boot may not be mounted yet.
+        # Retried, as /boot may not be mounted yet.
         disarmed = not orders["disarm"] or _disarm(system, orders["disarm"], orders["disarmed"])
         if disarmed or waited >= orders["seconds"]:
             break

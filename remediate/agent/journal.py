@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import hashlib
 import json
-from typing import Any
+from typing import Any, Dict
 
 from .errors import AgentError, JournalDamaged
+from .protocol import Change
 from .system import System
 
 FOLDER = "/var/lib/remediate"
 PATH = FOLDER + "/journal.json"
 FORMAT = 1
 SIZE_LIMIT = 256 << 20
-NOTES = ("progress", "exhausted", "drain", "rollback")
+Overview = Dict[str, Any]  # remediate/model/journal.py has its fields
 
 
 class Journal:
@@ -22,11 +23,11 @@ class Journal:
         self.body = _load(system)
 
     @property
-    def changes(self) -> list[dict[str, Any]]:
-        changes: list[dict[str, Any]] = self.body["changes"]
+    def changes(self) -> list[Change]:
+        changes: list[Change] = self.body["changes"]
         return changes
 
-    def change(self, change_id: str) -> dict[str, Any]:
+    def change(self, change_id: str) -> Change:
         for change in self.changes:
             if change["id"] == change_id:
                 return change
@@ -36,8 +37,8 @@ class Journal:
         stored = {"format": FORMAT, "sha256": _digest(self.body), "journal": self.body}
         self.system.write(PATH, json.dumps(stored, indent=1).encode() + b"\n", 0o600)
 
-    def overview(self) -> dict[str, Any]:
-        """All but the saved file contents."""
+    def overview(self) -> Overview:
+        """Return the journal without its steps, which hold whole files."""
         changes = [
             {
                 **{key: value for key, value in change.items() if key != "steps"},

@@ -2,19 +2,38 @@
 
 from __future__ import annotations
 
+import importlib
 import json
 import os
 import signal
 import sys
-from typing import Any
+from typing import Any, Callable
 
 from .errors import AgentError
+from .protocol import REPLY_MARK, Action, CommandRequest, OverlayRequest, Request
 from .system import System
 
-REPLY_MARK = "remediate-reply "
+# Each is imported only when it is called, because the node compiles a module afresh for every request.
+HANDLERS: dict[Action, str] = {
+    "probe": "probe:probe",
+    "boot_id": "main:boot_id",
+    "verify": "verifier.run:verify",
+    "find_interpreter": "verifier.interpreter:find_interpreter",
+    "plan_swap": "packages.dry_run:plan_swap",
+    "run_command": "main:run_command",
+    "run_with_overlay": "main:run_with_overlay",
+    "remove_locks": "extension_locks:remove",
+    "lease": "mutations:take_lease",
+    "renew": "mutations:renew_lease",
+    "release": "mutations:release_lease",
+    "apply": "mutations:apply",
+    "undo": "mutations:undo",
+    "record": "mutations:record",
+    "reboot": "mutations:reboot",
+}
 
 
-def serve(request: dict[str, Any]) -> None:
+def serve(request: Request) -> None:
     # Neither a lost connection nor Ctrl-C at a local controller may stop a change halfway.
     for number in signal.SIGHUP, signal.SIGINT:
         signal.signal(number, lambda *_: None)
@@ -23,48 +42,31 @@ def serve(request: dict[str, Any]) -> None:
     sys.stdout.flush()
 
 
-def reply_to(system: System, request: dict[str, Any]) -> str:
-    """One marked line, which the controller can find among banners and the noise of shell profiles."""
+def reply_to(system: System, request: Request) -> str:
+    """Handle a request. The reply is one marked line, which stands out among a shell's banners."""
     try:
-        reply = {"value": _handle(system, request["action"], request["arguments"])}
+        reply = {"value": handler_of(request["action"])(system, request["arguments"])}
     except AgentError as error:
         reply = {"error": str(error), "kind": error.kind}
     except OSError as error:
-        reply = {
-            "error": f"{error.strerror or error} ({error.filename or request['action']})",
-            "kind": "failed",
-        }
+        subject = error.filename or request["action"]
+        reply = {"error": f"{error.strerror or error} ({subject})", "kind": AgentError.kind}
     return f"\n{REPLY_MARK}{request['nonce']} {json.dumps(reply, separators=(',', ':'))}\n"
 
 
-def _handle(system: System, action: str, arguments: dict[str, Any]) -> Any:
-    # Imports are late because the node compiles each module afresh for every request.
-    if action == "probe":
-        from .probe import probe
+def handler_of(action: Action) -> Callable[[System, Any], Any]:
+    module, name = HANDLERS[action].split(":")
+    handler: Callable[[System, Any], Any] = getattr(importlib.import_module(f".{module}", __package__), name)
+    return handler
 
-        return probe(system, **arguments)
-    if action == "boot_id":
-        return system.boot_id()
-    if action == "verify":
-        from .verifier import verify
 
-        return verify(system, arguments)
-    if action == "find_interpreter":
-        from .verifier import find_interpreter
+def boot_id(system: System, request: None) -> str | None:
+    return system.boot_id()
 
-        return find_interpreter(system, **arguments)
-    if action == "survey_packages":
-        from .packages.dry_run import plan_swap
 
-        return plan_swap(system, **arguments)
-    if action == "remove_locks":
-        from .extension_locks import remove
+def run_command(system: System, request: CommandRequest) -> dict[str, object]:
+    return system.run(**request)._asdict()
 
-        return remove(system, **arguments)
-    if action == "ask":
-        return system.run(**arguments)._asdict()
-    if action == "render":
-        return system.run_with_overlay(**arguments)._asdict()
-    from .mutations import change_node
 
-    return change_node(system, action, **arguments)
+def run_with_overlay(system: System, request: OverlayRequest) -> dict[str, object]:
+    return system.run_with_overlay(**request)._asdict()

@@ -1,48 +1,71 @@
-"""The requests that change a node. Each holds the lease, and runs alone."""
+"""The requests that change a node. Each holds the lease, runs alone, and returns the journal's overview."""
 
 from __future__ import annotations
 
-from typing import Any
+import contextlib
+from typing import Iterator
 
 from . import gate, lease
-from .errors import AgentError
 from .guard import REACHED
-from .journal import FOLDER, NOTES, Journal
+from .journal import FOLDER, Journal, Overview
+from .protocol import ApplyRequest, LeasedRequest, LeaseRequest, RebootRequest, RecordRequest, UndoRequest
 from .system import System
 
 
-def change_node(system: System, action: str, owner: str, lease_seconds: float, **details: Any) -> Any:
-    if action == "lease":
-        Journal(system)  # refuse a damaged one before anything is written
-        system.make_folder(FOLDER)
+def take_lease(system: System, request: LeaseRequest) -> Overview:
+    Journal(system)  # refuse a damaged one before anything is written
+    system.make_folder(FOLDER)
     with system.exclusively(FOLDER):
-        if action == "release":
-            return lease.release(system, owner)
-        if action == "lease":
-            lease.take(system, owner, lease_seconds, details.get("from_dead_owner"))
-        else:
-            lease.renew(system, owner, lease_seconds)
+        lease.take(system, request["owner"], request["lease_seconds"], request["from_dead_owner"])
         _call_off_guard(system)
-        return _act(Journal(system), action, details)
+        return Journal(system).overview()
 
 
-def _act(journal: Journal, action: str, details: dict[str, Any]) -> Any:
-    if action == "apply":
-        gate.apply(journal, details["change"])
-    elif action == "undo":
-        gate.undo(journal, details["id"], details["cleanup_steps"])
-    elif action == "record":
-        for change_id in details["keep"]:
-            journal.change(change_id).update(state="kept", was_kept=True)
-        journal.body.update({note: details["notes"][note] for note in NOTES if note in details["notes"]})
+def renew_lease(system: System, request: LeasedRequest) -> Overview:
+    with _under_lease(system, request) as journal:
+        return journal.overview()
+
+
+def release_lease(system: System, request: LeasedRequest) -> None:
+    with system.exclusively(FOLDER):
+        lease.release(system, request["owner"])
+
+
+def apply(system: System, request: ApplyRequest) -> Overview:
+    with _under_lease(system, request) as journal:
+        gate.apply(journal, request["change"])
+        return journal.overview()
+
+
+def undo(system: System, request: UndoRequest) -> Overview:
+    with _under_lease(system, request) as journal:
+        gate.undo(journal, request["id"], request["cleanup_steps"])
+        return journal.overview()
+
+
+def record(system: System, request: RecordRequest) -> Overview:
+    with _under_lease(system, request) as journal:
+        for change_id in request["keep"]:
+            journal.change(change_id).update({"state": "kept", "was_kept": True})
+        journal.body.update(request["notes"])
         journal.save()
-    elif action == "reboot":
+        return journal.overview()
+
+
+def reboot(system: System, request: RebootRequest) -> Overview:
+    with _under_lease(system, request) as journal:
         # A request that is sent twice must not reboot twice.
-        if journal.system.boot_id() == details["boot_id"]:
-            journal.system.reboot()
-    elif action not in ("lease", "renew"):
-        raise AgentError(f"unknown request {action!r}")
-    return journal.overview()
+        if system.boot_id() == request["boot_id"]:
+            system.reboot()
+        return journal.overview()
+
+
+@contextlib.contextmanager
+def _under_lease(system: System, request: LeasedRequest) -> Iterator[Journal]:
+    with system.exclusively(FOLDER):
+        lease.renew(system, request["owner"], request["lease_seconds"])
+        _call_off_guard(system)
+        yield Journal(system)
 
 
 def _call_off_guard(system: System) -> None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from remediate.boot import grub_menu
 from remediate.model import cmdline
 from remediate.model.cmdline import Args, BootArguments
-from remediate.model.snapshot import JournalEntry
+from remediate.model.journal import JournalEntry
 
 Span = tuple[int, int]
 # The stretches of a file that hold arguments. New ones go into the last.

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from remediate.agent import bundle
+from remediate.agent.guard import Orders
 from remediate.model.cmdline import TRIAL_KEY, Args
 from remediate.model.findings import Refused
 from remediate.model.snapshot import Snapshot
@@ -43,11 +44,11 @@ def guard_files(snapshot: Snapshot, trial_id: str, seconds: float, disarm: Write
         raise Refused(
             "no-fallback", f"a unit cannot name {snapshot.python!r}", "Install the system's python3."
         )
-    orders = {
+    orders: Orders = {
         "seconds": seconds,
-        "lifeline": snapshot.lifeline.model_dump(),
-        "disarm": disarm and disarm.path,
-        "disarmed": disarm and disarm.content,
+        "lifeline": {"subnets": snapshot.lifeline.subnets, "port": snapshot.lifeline.port},
+        "disarm": disarm.path if disarm else None,
+        "disarmed": (disarm.content or "") if disarm else "",
     }
     script = templates.render(
         "guard.py.j2", bootstrap=repr(bundle.BOOTSTRAP), program=repr(bundle.program("guard:main", orders))

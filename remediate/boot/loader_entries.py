@@ -12,7 +12,7 @@ from remediate.boot.base import BootChain
 from remediate.model import cmdline
 from remediate.model.cmdline import Args, BootArguments
 from remediate.model.findings import Refused
-from remediate.model.snapshot import JournalEntry
+from remediate.model.journal import JournalEntry
 from remediate.model.steps import Write
 
 CMDLINE, VENDOR_CMDLINE = "/etc/kernel/cmdline", "/usr/lib/kernel/cmdline"

@@ -13,7 +13,8 @@ from remediate.boot.systemd_boot import started_by_systemd_boot
 from remediate.model import cmdline
 from remediate.model.cmdline import Args, BootArguments
 from remediate.model.findings import Refused
-from remediate.model.snapshot import JournalEntry, Snapshot
+from remediate.model.journal import JournalEntry
+from remediate.model.snapshot import Snapshot
 from remediate.model.steps import Refresh, Step, Write
 
 PARTITIONS = "/etc/kernel/proxmox-boot-uuids"

@@ -1,7 +1,6 @@
 """This machine as a node: the agent answers in our own process, with the user's own rights."""
 
-import json
-
+from remediate.agent import bundle
 from remediate.agent.main import reply_to
 from remediate.agent.system import System
 from remediate.engine.agent_client import AgentClient
@@ -10,8 +9,7 @@ from remediate.engine.agent_client import AgentClient
 class InProcess:
     def exchange(self, program: str, timeout: float) -> tuple[str, str]:
         """The agent's own steps all have deadlines, so `timeout` needs no enforcing."""
-        call = json.loads(program.rstrip("\n").rpartition("\n")[2])
-        return reply_to(System(), call["argument"]), ""
+        return reply_to(System(), bundle.argument_of(program)), ""
 
     def reconnect(self) -> None:
         """There is no connection to lose."""

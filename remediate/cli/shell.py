@@ -7,8 +7,8 @@ import shlex
 import shutil
 import sys
 from pathlib import Path
-from typing import Any
 
+from remediate.agent.protocol import VerifyRequest
 from remediate.agent.system import System
 from remediate.agent.verifier import find_interpreter, installations
 from remediate.model.settings import Settings
@@ -27,7 +27,7 @@ def named_python(text: str) -> str | list[str]:
     return words if len(words) > 1 else words[0] if words else text
 
 
-def request_for(settings: Settings) -> dict[str, Any]:
+def request_for(settings: Settings) -> VerifyRequest:
     """The keys of a verification request that make it run as a job started from this shell would."""
     if settings.verify_command:
         return {}
@@ -61,7 +61,7 @@ def _likeliest_python(user: str | None) -> str | None:
             if installation.usable:
                 return installation.python
     # Where the agent finds none, ours at least gets told what is wrong with it.
-    return sys.executable if own_torch and not user and not find_interpreter(system) else None
+    return sys.executable if own_torch and not user and not find_interpreter(system, {}) else None
 
 
 def _own_torch() -> installations.Installation | None:

@@ -1,16 +1,15 @@
 """`remediate verify`: the deploys' verifier, on this machine and with the user's own rights."""
 
-import math
 from argparse import Namespace
 
 from remediate.cli import local, output, shell
 from remediate.cli.data import settings_from
 from remediate.diagnosis import diagnose
-from remediate.engine.agent_client import AgentClient
+from remediate.diagnosis.hardware import wrong_count
+from remediate.engine.measure import measure
+from remediate.engine.view import NodeView
 from remediate.model.settings import Settings
-from remediate.model.snapshot import Snapshot
 from remediate.model.verification import Verification
-from remediate.planning import verify_policy
 
 
 def run(arguments: Namespace) -> int:
@@ -20,13 +19,16 @@ def run(arguments: Namespace) -> int:
         python=arguments.python and shell.named_python(arguments.python),
     )
     client = local.this_machine()
-    snapshot = client.probe(settings.nvml_timeout)
+    view = NodeView(lambda: client.probe(settings.nvml_timeout))
+    snapshot = view.probe()
     if not settings.gpu_ids and not settings.verify_command:
         settings = settings.model_copy(update={"gpu_ids": shell.visible_gpus(snapshot)})
-    verification = _held_to_count(_measure(client, snapshot, settings), settings.expected_gpus)
-    if verification.result == "fail":
-        snapshot = client.probe(settings.nvml_timeout)  # the failure may have left faults in the kernel's log
-    findings = diagnose(snapshot, settings, verification)
+    present = max(len(snapshot.gpus()), len(snapshot.gpus(settings.gpu_ids)))
+    measured = measure(
+        client, view, settings, output.remark, {**shell.request_for(settings), "gpus_present": present}
+    )
+    verification = _held_to_count(measured, settings)
+    findings = diagnose(view.snapshot(), settings, verification)
     if arguments.json:
         output.print_json({**verification.model_dump(mode="json"), "findings": output.dumped(findings)})
     else:
@@ -38,21 +40,9 @@ def run(arguments: Namespace) -> int:
     return 0 if verification.result == "pass" else 1
 
 
-def _measure(client: AgentClient, snapshot: Snapshot, settings: Settings) -> Verification:
-    obstacle = verify_policy.obstacle(snapshot, settings)
-    if obstacle:
-        return verify_policy.not_run(snapshot, settings, obstacle)
-    request = {**verify_policy.request(snapshot, settings), **shell.request_for(settings)}
-    request["gpus_present"] = max(request.get("gpus_present", 0), len(snapshot.gpus()))
-    for gpu in request.get("gpus", ()):
-        if gpu["display"]:
-            output.remark(f"warning: {gpu['address']} drives a display, which may freeze if the test hangs")
-    return client.fetch(Verification, "verify", request, math.inf)
-
-
-def _held_to_count(verification: Verification, expected: int | None) -> Verification:
-    """Copies between three GPUs do not pass a machine that should have four."""
-    if not expected or verification.result != "pass" or verification.gpus_present == expected:
+def _held_to_count(verification: Verification, settings: Settings) -> Verification:
+    present = verification.gpus_present
+    if verification.result != "pass" or not wrong_count(present, settings):
         return verification
-    summary = f"there are {verification.gpus_present} GPUs, not {expected}; {verification.summary}"
+    summary = f"there are {present} GPUs, not {settings.expected_gpus}; {verification.summary}"
     return verification.model_copy(update={"result": "fail", "summary": summary})

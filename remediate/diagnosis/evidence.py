@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from remediate.model.findings import Severity
+from remediate.model.findings import Cause, Severity
 from remediate.model.pci import PciDevice
 from remediate.model.settings import Settings
 from remediate.model.snapshot import Snapshot
@@ -55,7 +55,7 @@ class Evidence:
     def environment(self) -> dict[str, str]:
         return self.verification.environment if self.verification else {}
 
-    def stopped_by(self, cause: str) -> bool:
+    def stopped_by(self, cause: Cause) -> bool:
         return self.verification is not None and self.verification.cause == cause
 
     def logged(self, pattern: str, device: PciDevice | None = None) -> list[str]:
@@ -67,5 +67,5 @@ class Evidence:
 
     def tried_in_vain(self, fix: str) -> bool:
         """Whether the repair that gave up in this boot had measured a failure with this fix in place."""
-        note = self.snapshot.journal.noted_in_boot("exhausted", self.snapshot.boot_id) or {}
-        return any(fix in tried["fixes"] and tried["verdict"] == "fail" for tried in note.get("attempts", ()))
+        attempts = self.snapshot.exhausted.attempts if self.snapshot.exhausted else ()
+        return any(fix in attempt.fixes and attempt.verdict == "fail" for attempt in attempts)

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator
 
 from remediate.diagnosis.evidence import Evidence
 from remediate.model.extension_locks import ExtensionLock
-from remediate.model.findings import Finding
+from remediate.model.findings import Cause, Finding
 
-STALE = "stale-extension-lock"
+STALE: Cause = "stale-extension-lock"
 REMOVE = "`remediate locks --remove`, or a deploy with p2p_remove_stale_locks=true"
 
 

@@ -7,9 +7,9 @@ from remediate.boot.chains import chain_of
 from remediate.diagnosis import hardware
 from remediate.diagnosis.evidence import Evidence
 from remediate.model import cmdline
-from remediate.model.findings import Finding, Refused, Severity
+from remediate.model.findings import Cause, Finding, Refused, Severity
 
-SUSPECTS = ("iommu-translated", "acs", "driver-false-p2p", "bar-small", "hardware")
+SUSPECTS: tuple[Cause, ...] = ("iommu-translated", "acs", "driver-false-p2p", "bar-small", "hardware")
 
 
 def journal(evidence: Evidence) -> Iterator[Finding]:
@@ -28,7 +28,7 @@ def journal(evidence: Evidence) -> Iterator[Finding]:
         )
         yield Finding(
             cause="repair-unfinished",
-            evidence=f"run {snapshot.journal.progress.get('run')} began a repair; {state}",
+            evidence=f"run {snapshot.journal.progress.run} began a repair; {state}",
             next_step="Run the same deploy again to finish it, or deploy/rollback.py to undo it.",
             severity="warning",
         )

@@ -4,8 +4,9 @@ from collections.abc import Iterator, Sequence
 
 from remediate.diagnosis import firmware
 from remediate.diagnosis.evidence import Evidence
-from remediate.model.findings import Finding
+from remediate.model.findings import Cause, Finding
 from remediate.model.pci import PciDevice
+from remediate.model.settings import Settings
 from remediate.model.verification import BROKEN
 
 INSPECT = "Check the GPUs' power cables, risers and seating, and swap cards between slots"
@@ -14,18 +15,25 @@ POWER_CYCLE = "Switch the node off and on. If it recurs, check that card's power
 HARDWARE_XIDS = r"NVRM: Xid \([^)]*\): (48|64|74|95),"
 UNCORRECTED = r"AER: (Multiple )?Uncorrect(ed|able)"
 # Any of these can keep a profile from working on sound hardware.
-NCCL_TROUBLES = ("shm", "memlock", "nccl-conf", "nccl-too-old", "socket-interface")
+NCCL_TROUBLES: tuple[Cause, ...] = ("shm", "memlock", "nccl-conf", "nccl-too-old", "socket-interface")
+
+
+def wrong_count(count: int, settings: Settings) -> list[Finding]:
+    """Compare a number of GPUs with p2p_expected_gpus. Copies between three do not pass a node of four."""
+    expected = settings.expected_gpus
+    if not expected or count == expected:
+        return []
+    evidence = f"the PCI bus has {count} GPUs, and p2p_expected_gpus is {expected}"
+    if count < expected:
+        return [Finding(cause="missing-gpu", evidence=evidence, next_step=f"{INSPECT}.")]
+    next_step = "Correct p2p_expected_gpus, or set p2p_gpu_ids."
+    return [Finding(cause="unexpected-gpu", evidence=evidence, next_step=next_step)]
 
 
 def missing(evidence: Evidence) -> Iterator[Finding]:
     snapshot, settings = evidence.snapshot, evidence.settings
-    count, expected = len(snapshot.gpus(settings.gpu_ids)), settings.expected_gpus
-    if expected and count != expected and (snapshot.probed or snapshot.devices):
-        yield Finding(
-            cause="missing-gpu" if count < expected else "unexpected-gpu",
-            evidence=f"the PCI bus has {count} GPUs, and p2p_expected_gpus is {expected}",
-            next_step=f"{INSPECT}." if count < expected else "Correct p2p_expected_gpus, or set p2p_gpu_ids.",
-        )
+    if snapshot.probed or snapshot.devices:
+        yield from wrong_count(len(snapshot.gpus(settings.gpu_ids)), settings)
     for gpu in evidence.gpus:
         yield from _lost(evidence, gpu)
 

@@ -16,7 +16,7 @@ from remediate.diagnosis import (
     pcie_links,
 )
 from remediate.diagnosis.evidence import Evidence
-from remediate.model.findings import SEVERITIES, Finding
+from remediate.model.findings import Cause, Finding, gravest_first
 from remediate.model.settings import Settings
 from remediate.model.snapshot import Snapshot
 from remediate.model.verification import Verification
@@ -54,7 +54,7 @@ RULES: tuple[Rule, ...] = (
     general.unread,
 )
 # As faults, these explain NCCL's failing, and no kernel argument or profile mends them.
-BEYOND_THE_LADDER = ("fabric-manager", "socket-interface", "nccl-conf", "nccl-too-old")
+BEYOND_THE_LADDER: tuple[Cause, ...] = ("fabric-manager", "socket-interface", "nccl-conf", "nccl-too-old")
 
 
 def diagnose(
@@ -68,7 +68,7 @@ def diagnose(
         findings += hardware.failing(evidence, findings)
     findings += general.unexplained(evidence, findings)
     findings += job.not_the_node(evidence, findings)
-    return sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity))
+    return gravest_first(findings)
 
 
 def beyond_the_ladder(snapshot: Snapshot, settings: Settings, verification: Verification) -> bool:

@@ -1,28 +1,51 @@
 """Requests to the agent on one node, and its replies, which are never trusted."""
 
+import functools
 import json
 import re
 import secrets
-from typing import Any, Protocol, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol, TypeVar, cast
 from urllib.parse import unquote
 
-from pydantic import BaseModel, ValidationError
+from pydantic import TypeAdapter, ValidationError
 
-from remediate.agent import bundle
-from remediate.agent.main import REPLY_MARK
-from remediate.model.record import Record
+from remediate.agent import bundle, protocol
+from remediate.agent.protocol import REPLY_MARK, Action
+from remediate.fixes.base import Query, QueryResult
+from remediate.model.extension_locks import ExtensionLock
+from remediate.model.findings import Cause, Finding
+from remediate.model.journal import JournalOverview, NewEntry, Notes
+from remediate.model.record import Record, first_mistake
 from remediate.model.snapshot import Snapshot
+from remediate.model.steps import Step
+from remediate.model.verification import Interpreter, Verification
+from remediate.packages.swap_plan import SwapPlan
 
 REPLY_LIMIT = 16 << 20
-Model = TypeVar("Model", bound=BaseModel)
+LEASE_SECONDS = 300
+SHORT_SECONDS = 120
+LONG_SECONDS = 2 * 3600  # the agent bounds each step; keepalives notice a dead link sooner
+NEXT_STEPS: dict[Cause, str] = {
+    "unreachable": "Check its power, network and SSH settings, then run this again.",
+    "no-root": "Log in as root, allow sudo without a password, or pass --same-sudo-password.",
+    "no-python": "Install one: `dnf install python3.11` on RHEL 8, `apt install python3.8` on Ubuntu 18.04.",
+    "locked": "Let that run finish, then run this again.",
+    "journal-damaged": "Keep a copy of it, then see 'Recovering by hand' in docs/boot.md.",
+    "conflict": "Put that part of the file back as we wrote it, or remove our part, then run this again.",
+    "drain": "Check the scheduler, or set p2p_drain=none.",
+}
+Reply = TypeVar("Reply")
 
 
 class NodeError(Exception):
-    """A request failed. `cause` names the finding that it becomes."""
+    """A request failed."""
 
-    def __init__(self, cause: str, message: str) -> None:
+    def __init__(self, cause: Cause, message: str) -> None:
         super().__init__(message)
         self.cause = cause
+        next_step = NEXT_STEPS.get(cause, "Correct that, then run this again: it resumes or undoes its work.")
+        self.finding = Finding(cause=cause, evidence=message, next_step=next_step)
 
 
 class Unreachable(NodeError):
@@ -48,53 +71,127 @@ class Transport(Protocol):
 
 
 class AgentClient:
-    def __init__(self, transport: Transport) -> None:
+    def __init__(self, transport: Transport, lease_owner: str = "") -> None:
         self.transport = transport
-        # Variables for the commands of a change that names them. Unlike a step's own, no journal has them.
-        self.secrets: dict[str, str] = {}
+        self._lease: protocol.LeasedRequest = {"owner": lease_owner, "lease_seconds": LEASE_SECONDS}
 
-    def request(self, action: str, arguments: dict[str, Any], timeout: float = 120) -> Any:
-        nonce = secrets.token_hex(8)
-        request = {"action": action, "arguments": arguments, "nonce": nonce}
-        asked = json.dumps(arguments) if action == "apply" and self.secrets else ""
-        environment = {name: value for name, value in self.secrets.items() if name in asked}
-        program = bundle.program("main:serve", request, action == "probe", environment)
+    def probe(self, nvml_seconds: float) -> Snapshot:
+        request = protocol.ProbeRequest(nvml_seconds=nvml_seconds)
+        return self._call(Snapshot, "probe", request, SHORT_SECONDS + nvml_seconds)
+
+    def boot_id(self) -> str | None:
+        return self._call_for_optional(str, "boot_id", None, 60)
+
+    def verify(self, request: protocol.VerifyRequest) -> Verification:
+        return self._call(Verification, "verify", request, LONG_SECONDS)
+
+    def find_interpreter(self, request: protocol.InterpreterRequest) -> Interpreter | None:
+        return self._call_for_optional(Interpreter, "find_interpreter", request, LONG_SECONDS)
+
+    def plan_swap(self, request: protocol.SwapRequest) -> SwapPlan:
+        return self._call(SwapPlan, "plan_swap", request, LONG_SECONDS)
+
+    def answer(self, query: Query) -> QueryResult:
+        return self.plan_swap(query[1]) if query[0] == "plan_swap" else self.find_interpreter(query[1])
+
+    def run_command(
+        self, argv: Sequence[str], timeout: float, env: dict[str, str] | None = None
+    ) -> CommandResult:
+        request = protocol.CommandRequest(argv=list(argv), timeout=timeout, env=env)
+        return self._call(CommandResult, "run_command", request, timeout + 60)
+
+    def run_with_overlay(
+        self, argv: Sequence[str], folder: str, files: dict[str, str], timeout: float
+    ) -> CommandResult:
+        request = protocol.OverlayRequest(argv=list(argv), timeout=timeout, folder=folder, files=files)
+        return self._call(CommandResult, "run_with_overlay", request, timeout + 60)
+
+    def remove_locks(self, paths: list[str]) -> list[ExtensionLock]:
+        return self._call(list[ExtensionLock], "remove_locks", protocol.RemoveLocksRequest(paths=paths))
+
+    def lease(self, from_dead_owner: str | None = None) -> JournalOverview:
+        request: protocol.LeaseRequest = {**self._lease, "from_dead_owner": from_dead_owner}
+        return self._call(JournalOverview, "lease", request)
+
+    def renew(self) -> JournalOverview:
+        return self._call(JournalOverview, "renew", self._lease)
+
+    def release(self) -> None:
+        self._call(type(None), "release", self._lease, 30)
+
+    def apply(self, entry: NewEntry, steps: Sequence[Step], secret_env: Mapping[str, str]) -> JournalOverview:
+        """Have a change applied. Its commands get those of `secret_env` that they name; no journal does."""
+        change = cast(protocol.Change, {**entry.model_dump(), "steps": _dumped(steps)})
+        request: protocol.ApplyRequest = {**self._lease, "change": change}
+        named = {name: value for name, value in secret_env.items() if name in json.dumps(change)}
+        return self._call(JournalOverview, "apply", request, LONG_SECONDS, named)
+
+    def undo(self, change_id: str, cleanup_steps: Sequence[Step]) -> JournalOverview:
+        request: protocol.UndoRequest = {
+            **self._lease,
+            "id": change_id,
+            "cleanup_steps": _dumped(cleanup_steps),
+        }
+        return self._call(JournalOverview, "undo", request, LONG_SECONDS)
+
+    def record(self, notes: Notes, keep: Sequence[str]) -> JournalOverview:
+        given = notes.model_dump(include=notes.model_fields_set)
+        request: protocol.RecordRequest = {**self._lease, "keep": keep, "notes": given}
+        return self._call(JournalOverview, "record", request)
+
+    def reboot(self, boot_id: str | None, away_seconds: float) -> JournalOverview:
+        request: protocol.RebootRequest = {**self._lease, "boot_id": boot_id}
+        request["lease_seconds"] += away_seconds
+        return self._call(JournalOverview, "reboot", request)
+
+    def _call_for_optional(
+        self, kind: type[Reply], action: Action, arguments: object, timeout: float
+    ) -> Reply | None:
+        return self._call(cast(type[Reply], kind | None), action, arguments, timeout)
+
+    def _call(
+        self,
+        kind: type[Reply],
+        action: Action,
+        arguments: object,
+        timeout: float = SHORT_SECONDS,
+        secret_env: dict[str, str] | None = None,
+    ) -> Reply:
+        request = protocol.Request(action=action, arguments=arguments, nonce=secrets.token_hex(8))
+        program = bundle.program("main:serve", request, action == "probe", secret_env)
         output, errors = self.transport.exchange(program, timeout)
         if len(output) > REPLY_LIMIT:
             raise NodeError(
                 "bad-reply", f"the node's reply is larger than the limit of {REPLY_LIMIT >> 20} MiB"
             )
-        _, mark, rest = output.rpartition(f"{REPLY_MARK}{nonce} ")
+        _, mark, rest = output.rpartition(f"{REPLY_MARK}{request['nonce']} ")
         if not mark:
             raise _explain_silence(errors or output)
+        malformed = f"the node's reply to `{action}` is malformed"
         try:
             reply = json.loads(rest.partition("\n")[0])
             if "error" in reply:
-                raise NodeError(str(reply["kind"])[:40], self._masked(str(reply["error"]))[:4000])
-            return reply["value"]
-        except (ValueError, KeyError, TypeError, RecursionError):
-            raise NodeError("bad-reply", f"the node's reply to `{action}` is malformed") from None
-
-    def _masked(self, message: str) -> str:
-        pieces = {piece for address in self.secrets.values() for piece in _confidential_parts(address)}
-        for piece in sorted(pieces, key=len, reverse=True):
-            message = message.replace(piece, "****")
-        return message
-
-    def fetch(
-        self, model: type[Model], action: str, arguments: dict[str, Any], timeout: float = 120
-    ) -> Model:
-        try:
-            return model.model_validate(self.request(action, arguments, timeout))
+                message = _masked(str(reply["error"]), secret_env or {})
+                raise NodeError(cast(Cause, str(reply["kind"])[:40]), message[:4000])
+            return cast(Reply, _adapter(kind).validate_python(reply["value"]))
         except ValidationError as error:
-            first = error.errors()[0]
-            where = ".".join(map(str, first["loc"]))[:100]
-            raise NodeError(
-                "bad-reply", f"the node's reply to `{action}` is malformed at {where}: {first['msg']}"
-            ) from None
+            raise NodeError("bad-reply", f"{malformed} at {first_mistake(error)}") from None
+        except (ValueError, KeyError, TypeError, RecursionError):
+            raise NodeError("bad-reply", malformed) from None
 
-    def probe(self, nvml_seconds: float) -> Snapshot:
-        return self.fetch(Snapshot, "probe", {"nvml_seconds": nvml_seconds}, 120 + nvml_seconds)
+
+_adapter: Callable[[Any], TypeAdapter[Any]] = functools.cache(TypeAdapter)
+
+
+def _dumped(steps: Sequence[Step]) -> list[protocol.Step]:
+    return [cast(protocol.Step, step.model_dump()) for step in steps]
+
+
+def _masked(message: str, secret_env: Mapping[str, str]) -> str:
+    pieces = {piece for address in secret_env.values() for piece in _confidential_parts(address)}
+    for piece in sorted(pieces, key=len, reverse=True):
+        message = message.replace(piece, "****")
+    return message
 
 
 def _confidential_parts(address: str) -> set[str]:
@@ -107,7 +204,8 @@ def _confidential_parts(address: str) -> set[str]:
 
 def _explain_silence(said: str) -> NodeError:
     tail = " ".join(said.strip().splitlines()[-3:])[-400:]
-    for cause in ("no-python", "no-root"):
+    causes: tuple[Cause, ...] = ("no-python", "no-root")
+    for cause in causes:
         if f"remediate-{cause}: " in said:
             return NodeError(cause, said.rpartition(f"remediate-{cause}: ")[2].strip()[:400])
     if "sudo:" in said or "sudoers" in said:

@@ -13,14 +13,15 @@ from remediate.boot.chains import chain_of, next_boot
 from remediate.diagnosis.readbacks import unmet
 from remediate.engine.session import NodeSession
 from remediate.fixes import declared, driver_pin
-from remediate.fixes.base import Change
+from remediate.fixes.base import FixContext
 from remediate.model.cmdline import Args, BootArguments
 from remediate.model.findings import Finding, Refused
+from remediate.model.journal import NewEntry, Notes
 from remediate.model.record import Record
 from remediate.model.snapshot import Snapshot
 from remediate.model.steps import Write
-from remediate.model.verification import Verification
 from remediate.planning import plan
+from remediate.planning.plan import PlannedChange
 
 PATH = f"{FOLDER}/baseline.json"
 RECHECK = "If this is meant, run deploy/onboard.py to verify it and record a new baseline."
@@ -60,16 +61,12 @@ def traits(snapshot: Snapshot, gpu_ids: Sequence[str]) -> dict[str, str]:
     return {name: value or "none" for name, value in found.items()}
 
 
-def slowest_copy(result: Verification | None) -> float | None:
-    return min((pair.gb_per_s for pair in (result.pairs if result else ()) if pair.gb_per_s), default=None)
-
-
 def _now(session: NodeSession) -> Baseline:
     return Baseline(
         run=session.run_id,
-        traits=traits(session.snapshot, session.settings.gpu_ids),
-        arguments=guard.without_guard(session.snapshot),
-        copy_gb_per_s=slowest_copy(session.verification),
+        traits=traits(session.view.snapshot(), session.settings.gpu_ids),
+        arguments=guard.without_guard(session.view.snapshot()),
+        copy_gb_per_s=session.view.verification.slowest_copy if session.view.verification else None,
     )
 
 
@@ -85,42 +82,38 @@ def _stored(snapshot: Snapshot) -> Baseline | None:
 
 
 def is_outdated(session: NodeSession) -> bool:
-    stored, now = _stored(session.snapshot), _now(session)
-    unsettled = session.snapshot.journal.progress  # a trial's state is not the node's
+    stored, now = _stored(session.view.snapshot()), _now(session)
+    unsettled = session.view.snapshot().journal.progress  # a trial's state is not the node's
     return not unsettled and (
         stored is None or (stored.traits, stored.arguments) != (now.traits, now.arguments)
     )
 
 
 def preview(session: NodeSession) -> None:
-    if is_outdated(session) or session.plan:
-        change = Change(fix="baseline", summary="record the baseline, if the node passes")
-        planned = plan.describe(change, session.snapshot, declared=True)
-        session.plan.append(planned.model_copy(update={"actions": (f"write {PATH}",)}))
+    if is_outdated(session) or session.result.plan:
+        summary = "record the baseline, if the node passes"
+        planned = PlannedChange(fix="baseline", summary=summary, declared=True, actions=(f"write {PATH}",))
+        session.result.add_to_plan(planned)
 
 
 def record(session: NodeSession) -> None:
-    result, content = session.verification, json.dumps(_now(session).model_dump(), indent=1) + "\n"
+    verification, content = session.view.verification, json.dumps(_now(session).model_dump(), indent=1) + "\n"
     with session.leased():
         session.log("recording the baseline")
-        session.apply(
-            session.run_id,
-            "baseline",
-            "record the baseline",
-            [Write(path=PATH, content=content, merge="discard")],
-        )
-        session.record(keep=[session.snapshot.journal.changes[-1].id])
-    session.changes.append(session.snapshot.journal.changes[-1])
-    session.verification = result  # a record of the node is no change to it
+        entry = NewEntry(run=session.run_id, fix="baseline", summary="record the baseline")
+        session.apply(entry, [Write(path=PATH, content=content, merge="discard")])
+        session.record(Notes(), keep=[session.view.snapshot().journal.changes[-1].id])
+    session.result.add_changes(session.view.snapshot().journal.changes[-1])
+    session.view.update_verification(verification)  # a record of the node is no change to it
 
 
-def audit(session: NodeSession) -> bool:
-    """Notes the drift. Returns False, as it never has anything to change."""
-    snapshot, settings = session.snapshot, session.settings
-    session.add_finding(*_drift_from_settings(session), *_drift_from_journal(snapshot))
+def audit(session: NodeSession) -> None:
+    """Add a finding for each drift from the settings, the journal and the baseline."""
+    snapshot, settings = session.view.snapshot(), session.settings
+    session.result.add_findings(*_drift_from_settings(session), *_drift_from_journal(snapshot))
     stored = _stored(snapshot)
     if stored is None:
-        session.add_finding(
+        session.result.add_findings(
             Finding(
                 cause="no-baseline",
                 evidence="no baseline is recorded",
@@ -128,14 +121,13 @@ def audit(session: NodeSession) -> bool:
                 severity="note",
             )
         )
-        return False
+        return
     now = traits(snapshot, settings.gpu_ids)
     for name in dict.fromkeys([*stored.traits, *now]):
         was, current = stored.traits.get(name, "none"), now.get(name, "none")
         if was != current:
-            session.add_finding(_drift(f"{name} was {was} in the baseline, and is {current} now"))
-    session.add_finding(*_drift_in_boots(snapshot, stored))
-    return False
+            session.result.add_findings(_drift(f"{name} was {was} in the baseline, and is {current} now"))
+    session.result.add_findings(*_drift_in_boots(snapshot, stored))
 
 
 def _drift(evidence: str, next_step: str = RECHECK) -> Finding:
@@ -164,12 +156,12 @@ def _drift_in_boots(snapshot: Snapshot, stored: Baseline) -> Iterator[Finding]:
 
 def _drift_from_settings(session: NodeSession) -> Iterator[Finding]:
     wanted = session.settings.model_copy(update={"install_torch": False})
-    held = any(change.fix == driver_pin.FIX for change in session.snapshot.journal.in_state("kept"))
+    held = any(change.fix == driver_pin.FIX for change in session.view.snapshot().journal.in_state("kept"))
     if held and wanted.driver == "keep":  # onboarding declares the hold, with no setting to show for it
         wanted = wanted.model_copy(update={"driver": "hold"})
-    proposals = plan.propose(declared.all_of(wanted), session.snapshot, wanted)
+    proposals = plan.propose(declared.all_of(wanted), FixContext(session.view.snapshot(), wanted))
     for change in proposals.changes:
-        missing = change.arguments.unmet(session.snapshot.booted)
+        missing = change.arguments.unmet(session.view.snapshot().booted)
         when = "as booted" if missing or not change.arguments else "at the next boot"
         yield _drift(
             f"{when}, a declared setting is not met; it takes this: {change.summary}",

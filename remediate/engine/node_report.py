@@ -1,56 +1,58 @@
-"""A node's row of the report, from what its visit found."""
+"""A node's row of the report, from what its session found."""
 
 from collections.abc import Sequence
 
 from remediate.boot.chains import chain_of, next_boot
 from remediate.diagnosis import diagnose
+from remediate.diagnosis.hardware import wrong_count
 from remediate.engine.session import NodeSession
 from remediate.model import cmdline
 from remediate.model.findings import SEVERITIES, Finding, Refused
-from remediate.model.snapshot import JournalEntry, Snapshot
+from remediate.model.journal import JournalEntry
+from remediate.model.snapshot import Snapshot
 from remediate.model.verification import Result, Verification
 from remediate.report.model import ChangeRecord, NodeReport
 
 
 def node_result(session: NodeSession) -> Result:
-    """Copies between three GPUs do not pass a node that should have four."""
-    if session.verification is None or session.last_snapshot is None:
+    snapshot, verification = session.view.last, session.view.verification
+    if snapshot is None or verification is None:
         return "unverified"
-    expected = session.settings.expected_gpus
-    if expected and len(session.last_snapshot.gpus(session.settings.gpu_ids)) != expected:
-        return "fail"
-    return session.verification.result
+    count = len(snapshot.gpus(session.settings.gpu_ids))
+    return "fail" if wrong_count(count, session.settings) else verification.result
 
 
 def node_report(session: NodeSession, mode: str, dry: bool) -> NodeReport:
-    snapshot, measured = session.last_snapshot, session.verification
+    snapshot, measured = session.view.last, session.view.verification
     found = (
         diagnose(snapshot, session.settings, measured)
-        if snapshot and session.outcome != "unreachable"
+        if snapshot and session.result.outcome != "unreachable"
         else []
     )
-    findings = _merged(found, session.findings)
+    findings = _merged(found, session.result.findings)
     result = node_result(session)
     if dry:
-        succeeded = snapshot is not None and session.outcome == "unchanged"
+        succeeded = snapshot is not None and session.result.outcome == "unchanged"
     elif mode == "audit":
-        succeeded = not session.incomplete and not any(finding.severity == "fault" for finding in findings)
+        succeeded = not session.result.incomplete and not any(
+            finding.severity == "fault" for finding in findings
+        )
     else:
-        succeeded = not session.incomplete and (mode == "rollback" or result == "pass")
-    first = session.first_verification
+        succeeded = not session.result.incomplete and (mode == "rollback" or result == "pass")
+    first = session.result.first_verification
     report = NodeReport(
         name=session.name,
         simulated=session.simulated,
         result=result,
-        outcome=session.outcome,
+        outcome=session.result.outcome,
         succeeded=succeeded and snapshot is not None,
-        reboots=session.reboots,
+        reboots=session.result.reboots,
         findings=findings,
         verification=measured or Verification(result="unverified", summary="not measured"),
         verification_before=first if first is not measured else None,
-        changes=_records(session.changes),
-        tried=tuple(session.tried),
-        plan=tuple(session.plan) if dry else (),
+        changes=_records(session.result.changes),
+        tried=session.result.tried,
+        plan=session.result.plan if dry else (),
     )
     return report.model_copy(update=_description(snapshot, session)) if snapshot else report
 
@@ -83,7 +85,7 @@ def _description(snapshot: Snapshot, session: NodeSession) -> dict[str, object]:
         "board": snapshot.board.title,
         "cpu_vendor": snapshot.cpu.vendor,
         "iommu": "unknown"
-        if session.outcome == "unreachable"
+        if session.result.outcome == "unreachable"
         else snapshot.iommu_mode(session.settings.gpu_ids),
         "history": _records(snapshot.journal.changes),
         "bios": snapshot.board.bios_version,

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from remediate.diagnosis import diagnose
+from remediate.diagnosis.hardware import wrong_count
 from remediate.engine.session import NodeSession
 from remediate.model.findings import Finding
 from remediate.model.settings import Settings
@@ -10,27 +11,20 @@ from remediate.model.snapshot import Snapshot
 from remediate.planning import verify_policy
 
 
-def inspect(session: NodeSession) -> bool:
-    """Ends the visit of a node that is not fit. Returns False, as it never has anything to change."""
-    snapshot, settings = session.snapshot, session.settings
+def inspect(session: NodeSession) -> None:
+    """Refuse a node that lacks a prerequisite."""
+    snapshot, settings = session.view.snapshot(), session.settings
     # The diagnosis says more about a cause than the bare check does.
     faults = {f.cause: f for f in reversed(diagnose(snapshot, settings)) if f.severity == "fault"}
     blockers = [faults.get(lack.cause, lack) for lack in _lacks(snapshot, settings)]
     if blockers:
         session.stop("refused", *blockers)
-    return False
 
 
 def _lacks(snapshot: Snapshot, settings: Settings) -> Iterator[Finding]:
     if snapshot.journal.damage:
         yield Finding(cause="journal-damaged", evidence=snapshot.journal.damage)
-    present, expected = len(snapshot.gpus(settings.gpu_ids)), settings.expected_gpus
-    if expected and present != expected:
-        yield Finding(
-            cause="missing-gpu" if present < expected else "unexpected-gpu",
-            evidence=f"the PCI bus has {present} GPUs, and p2p_expected_gpus is {expected}",
-            next_step="Check the cards' power and seating, or correct the setting.",
-        )
+    yield from wrong_count(len(snapshot.gpus(settings.gpu_ids)), settings)
     if settings.verify_command:
         return
     obstacle = verify_policy.obstacle(snapshot, settings)

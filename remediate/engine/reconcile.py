@@ -3,18 +3,15 @@
 Each step is decided from the node's own state, never from memory, so that any step can be the first.
 """
 
-from typing import Any
-
 from remediate.boot.chains import chain_of
-from remediate.engine import drain, trial_boot
+from remediate.engine import drain, reboot, trial_boot
 from remediate.engine.session import NodeSession
 from remediate.fixes.base import Change
-from remediate.model.cmdline import BootArguments
-from remediate.model.snapshot import JournalEntry
-from remediate.planning.plan import merged_arguments
-from remediate.planning.progress import Progress
+from remediate.model.journal import JournalEntry, NewEntry, Notes
+from remediate.planning.progress import Candidate, Progress
+from remediate.planning.trial import TrialStatus, trial_status
 
-MISSES_ALLOWED = 1
+FELL_BACK = "fell back to its old arguments"
 
 
 class CandidateFailed(Exception):
@@ -27,137 +24,131 @@ class CandidateFailed(Exception):
 
 class Reconciler:
     def __init__(self, session: NodeSession, progress: Progress) -> None:
-        self.session = session
+        self.session, self.view = session, session.view
         self.progress = progress
-        self.watching = False  # this run has seen every boot since the trial was armed
+        self._watched = False  # this run has seen every boot since the trial was armed
 
-    def save(self, **changed: Any) -> None:
+    def save(self, **changed: object) -> None:
         self.progress = self.progress.model_copy(update=changed)
-        self.session.record(progress=self.progress.model_dump(mode="json"))
+        self.session.record(Notes(progress=self.progress.as_note()))
 
-    def save_candidate(self, **changed: Any) -> None:
+    def begin_candidate(self, candidate: Candidate, **changed: object) -> None:
+        self._watched = False
+        self.save(candidate=candidate, **changed)
+
+    def _save_candidate(self, **changed: object) -> None:
         self.save(candidate=self.progress.candidate.model_copy(update=changed))
 
-    @property
-    def arguments(self) -> BootArguments:
-        return merged_arguments(self.progress.wanted)
+    def reconnect(self) -> bool:
+        """Wait for a node that was lost, and read the repair back. Return False if that has ended."""
+        reboot.wait_for_node(self.session)
+        self._watched = True
+        stored = self.view.snapshot().journal.progress
+        if stored:
+            self.progress = Progress.of(stored)
+        return stored is not None
 
-    @property
-    def arguments_fix(self) -> str:
-        """The journal's name for the candidate's arguments, once they are permanent."""
-        return "+".join(change.fix for change in self.progress.wanted if change.arguments)
-
-    @property
     def provisional(self) -> list[JournalEntry]:
-        return self.session.snapshot.journal.in_state("provisional")
+        return self.view.snapshot().journal.in_state("provisional")
 
-    @property
-    def trial_id(self) -> str | None:
-        """The trial that the candidate needs, if it needs one."""
-        permanent = any(entry.arguments for entry in self.provisional if entry.fix == self.arguments_fix)
-        return self.progress.trial_id(self.arguments) if self.arguments and not permanent else None
+    def needed_trial(self) -> str | None:
+        """Return the id of the trial that the candidate needs, if it needs one."""
+        progress = self.progress
+        permanent = any(
+            entry.arguments for entry in self.provisional() if entry.fix == progress.arguments_fix
+        )
+        return progress.trial_id(progress.arguments) if progress.arguments and not permanent else None
 
     def reconcile(self) -> bool:
-        """False if the node waits for the user to reboot it."""
+        """Return True once the node is in the candidate's state, or False if the user must reboot it."""
         while True:
             self.session.check_interrupt()
             self._undo_unwanted()
             self._apply_wanted()
+            trial_id = self.needed_trial()
             if not self._must_reboot():
-                if self.trial_id and not self.progress.candidate.reached:
-                    self.save_candidate(reached=True)
+                if trial_id and not self.progress.candidate.reached:
+                    self._save_candidate(reached=True)
                 return True
-            if self.trial_id:
-                self._arm(self.trial_id)
+            if trial_id:
+                self._arm(trial_id)
             drain.remember_drain(self.session)
-            if not self.session.reboot():
+            if not reboot.reboot(self.session):
                 return False
-            self.watching = True
+            self._watched = True
 
     def _undo_unwanted(self) -> None:
         wanted = {change.fix for change in self.progress.wanted if change.steps or change.options}
-        for entry in reversed(self.session.snapshot.journal.in_state("applying", "provisional", "undoing")):
+        for entry in reversed(self.view.snapshot().journal.unsettled):
             if entry.trial:
-                is_wanted = entry.trial == self.trial_id
+                is_wanted = entry.trial == self.needed_trial()
             else:
-                is_wanted = entry.fix == self.arguments_fix if entry.arguments else entry.fix in wanted
+                is_wanted = (
+                    entry.fix == self.progress.arguments_fix if entry.arguments else entry.fix in wanted
+                )
             if entry.state != "provisional" or not is_wanted:
                 self._undo(entry)
 
     def _undo(self, entry: JournalEntry) -> None:
-        boot_id = self.session.snapshot.boot_id
-        booted_without_trial = (
-            entry.needs_boot and entry.waits_in_boot != boot_id and not self._in_own_trial(entry)
-        )
-        if booted_without_trial and self.progress.stale_boot != boot_id:
-            self.save(stale_boot=boot_id)
+        snapshot = self.view.snapshot()
+        in_own_trial = entry.arguments and snapshot.trial_id == self.progress.trial_id(entry.arguments)
+        if snapshot.booted_with(entry) and not in_own_trial and self.progress.stale_boot != snapshot.boot_id:
+            self.save(stale_boot=snapshot.boot_id)
         if not entry.trial:
             self.session.log(f"undoing: {entry.summary}")
         self.session.undo(entry)
-
-    def _in_own_trial(self, entry: JournalEntry) -> bool:
-        return bool(entry.arguments) and self.session.snapshot.trial_id == self.progress.trial_id(
-            entry.arguments
-        )
 
     def _apply_wanted(self) -> None:
         for change in self.progress.wanted:
             if change.steps:
                 self.apply(change)
-        if self.trial_id and chain_of(self.session.snapshot).fallback() == "none":
-            trial_boot.make_permanent(
-                self.session, self.progress.run, self.arguments_fix, self.progress.wanted, booted=False
-            )
-            unmet = self.arguments.unmet(chain_of(self.session.snapshot).next_boot().args)
+        if self.needed_trial() and chain_of(self.view.snapshot()).fallback() == "none":
+            trial_boot.make_permanent(self.session, self.progress, booted=False)
+            unmet = self.progress.arguments.unmet(chain_of(self.view.snapshot()).next_boot().args)
             if unmet:
                 raise CandidateFailed(f"the boot entry did not take the change: {unmet[0]}")
 
     def apply(self, change: Change) -> None:
-        if not any(entry.fix == change.fix and not entry.arguments for entry in self.provisional):
-            self.session.log(change.summary)
-            waits = self.session.snapshot.boot_id if change.steps_need_boot else None
-            details: dict[str, Any] = {"needs_boot": change.steps_need_boot, "waits_in_boot": waits}
-            details["readbacks"] = [readback.model_dump() for readback in change.readbacks]
-            self.session.apply(self.progress.run, change.fix, change.summary, change.steps, **details)
+        if any(entry.fix == change.fix and not entry.arguments for entry in self.provisional()):
+            return
+        self.session.log(change.summary)
+        entry = NewEntry(
+            run=self.progress.run,
+            fix=change.fix,
+            summary=change.summary,
+            readbacks=change.readbacks,
+            needs_boot=change.steps_need_boot,
+            waits_in_boot=self.view.snapshot().boot_id if change.steps_need_boot else None,
+        )
+        self.session.apply(entry, change.steps)
 
     def _must_reboot(self) -> bool:
-        snapshot = self.session.snapshot
-        waiting = [entry.waits_in_boot for entry in self.provisional if not entry.trial]
-        if snapshot.boot_id in (self.progress.stale_boot, *waiting):
+        snapshot, progress = self.view.snapshot(), self.progress
+        waiting = [entry.waits_in_boot for entry in self.provisional() if not entry.trial]
+        if snapshot.boot_id in (progress.stale_boot, *waiting):
             return True
-        if (snapshot.trial_id or "").startswith(self.progress.token):
-            return not self.arguments or snapshot.trial_id != self.progress.trial_id(self.arguments)
-        return self.trial_id is not None
+        if snapshot.in_trial_of_repair:
+            return not progress.arguments or snapshot.trial_id != progress.trial_id(progress.arguments)
+        return self.needed_trial() is not None
 
     def _arm(self, trial_id: str) -> None:
-        staged = next((entry for entry in self.provisional if entry.trial == trial_id), None)
-        if staged and not self._needs_staging_again(staged, trial_id):
-            return
+        staged = next((entry for entry in self.provisional() if entry.trial == trial_id), None)
+        candidate = self.progress.candidate
+        match trial_status(chain_of(self.view.snapshot()), staged, candidate, self._watched):
+            case TrialStatus.ARMED:
+                return
+            case TrialStatus.IGNORED:
+                raise CandidateFailed("the boot loader passed the trial by twice, and started the old entry")
+            case TrialStatus.WENT_DOWN:  # a crash under test and a power cut look alike
+                raise CandidateFailed(f"the node went down in its trial boot, and {FELL_BACK}", False)
+            case TrialStatus.DID_NOT_COME_UP:
+                raise CandidateFailed(
+                    f"the trial boot did not come up, and the node {FELL_BACK}", self._watched
+                )
+            case TrialStatus.PASSED_BY:
+                self._save_candidate(misses=candidate.misses + 1)
+            case TrialStatus.INTERRUPTED:
+                self._save_candidate(reached=False)
         if staged:
             self.session.undo(staged)
-        trial_boot.stage(self.session, self.progress.run, trial_id, self.arguments)
-
-    def _needs_staging_again(self, staged: JournalEntry, trial_id: str) -> bool:
-        snapshot, candidate = self.session.snapshot, self.progress.candidate
-        chain = chain_of(snapshot)
-        outdated = staged.basis != trial_boot.source_digest(chain)
-        if staged.waits_in_boot == snapshot.boot_id:
-            return outdated or chain.trial_expired()
-        if snapshot.trial_id == trial_id or outdated:
-            return True
-        if chain.trial_unused(trial_id) and not (self.watching and chain.fallback() == "expiring"):
-            if candidate.misses >= MISSES_ALLOWED:
-                raise CandidateFailed("the boot loader passed the trial by twice, and started the old entry")
-            self.save_candidate(misses=candidate.misses + 1)
-            return True
-        if candidate.reached and not self.watching:
-            # It booted well, and was rebooted while no controller was there to verify it.
-            self.save_candidate(reached=False)
-            return True
-        if candidate.reached:  # a crash under test and a power cut look alike
-            raise CandidateFailed(
-                "the node went down in its trial boot, and fell back to its old arguments", False
-            )
-        raise CandidateFailed(
-            "the trial boot did not come up, and the node fell back to its old arguments", self.watching
-        )
+        trial_boot.stage(self.session, self.progress.run, trial_id, self.progress.arguments)

@@ -2,22 +2,21 @@
 
 from collections.abc import Iterable
 
-from remediate.engine import drain
+from remediate.engine import drain, reboot
 from remediate.engine.agent_client import NodeError
-from remediate.engine.converge import check_reboot_is_possible, taking_turn
 from remediate.engine.session import NodeSession
 from remediate.model.findings import Finding, Refused
-from remediate.model.snapshot import JournalEntry, JournalOverview, Snapshot
+from remediate.model.journal import JournalEntry, JournalOverview, Notes, RollbackNote
+from remediate.model.snapshot import Snapshot
 from remediate.planning.plan import PlannedChange
 
 ORIGINAL, LAST = "original", "last"
-LIVE = ("applying", "provisional", "kept", "undoing")
 
 
 def runs_in(journal: JournalOverview) -> set[str]:
     """The runs that changed the node. One that was rolled back still counts, so `last` stays put."""
     runs = {entry.run for entry in journal.changes if entry.state != "undone" or entry.was_kept}
-    return runs | ({journal.progress["run"]} if journal.progress else set())
+    return runs | ({journal.progress.run} if journal.progress else set())
 
 
 def resolve(target: str, fleet: Iterable[JournalOverview]) -> str | None:
@@ -38,84 +37,75 @@ def resolve(target: str, fleet: Iterable[JournalOverview]) -> str | None:
 
 
 def selected(snapshot: Snapshot, target: str | None) -> list[JournalEntry]:
-    """Newest first. A repair under way goes too, since it was derived from what is being undone."""
-    live = snapshot.journal.in_state(*LIVE)
-    if not any(target in (ORIGINAL, entry.id, entry.run) for entry in live) and not _stops_repair(
-        snapshot, target
-    ):
+    """List what to undo, newest first. A repair under way goes too, as it was derived from the rest."""
+    live = [entry for entry in reversed(snapshot.journal.changes) if entry.state != "undone"]
+    named = [entry for entry in live if target in (ORIGINAL, entry.id, entry.run)]
+    if not named and not _stops_repair(snapshot, target):
         return []
-    return [e for e in reversed(live) if target in (ORIGINAL, e.id, e.run) or e.state != "kept"]
+    return [entry for entry in live if entry in named or entry.state != "kept"]
 
 
 def _stops_repair(snapshot: Snapshot, target: str | None) -> bool:
     progress = snapshot.journal.progress
-    return progress is not None and target in (ORIGINAL, progress["run"])
+    return progress is not None and target in (ORIGINAL, progress.run)
 
 
 def preview(session: NodeSession, target: str | None) -> None:
-    for entry in selected(session.snapshot, target):
-        session.plan.append(
-            PlannedChange(
-                fix=entry.fix,
-                summary=f"undo {entry.id}: {entry.summary}",
-                declared=True,
-                cost="none",
-                reboot=_is_booted(entry, session.snapshot),
-                actions=tuple(f"restore {path}" for path in entry.paths),
-                notes=(),
-                files={},
-            )
+    snapshot = session.view.snapshot()
+    for entry in selected(snapshot, target):
+        planned = PlannedChange(
+            fix=entry.fix,
+            summary=f"undo {entry.id}: {entry.summary}",
+            declared=True,
+            reboot=snapshot.booted_with(entry),
+            actions=tuple(f"restore {path}" for path in entry.paths),
         )
+        session.result.add_to_plan(planned)
 
 
-def has_work(session: NodeSession, target: str | None) -> bool:
-    snapshot = session.snapshot
+def find_work(session: NodeSession, target: str | None) -> bool:
+    snapshot = session.view.snapshot()
     if snapshot.journal.damage:
         raise NodeError("journal-damaged", snapshot.journal.damage)
-    awaits_reboot = snapshot.journal.noted_in_boot("rollback", snapshot.boot_id)
-    return bool(selected(snapshot, target) or _stops_repair(snapshot, target) or awaits_reboot)
+    return bool(
+        selected(snapshot, target) or _stops_repair(snapshot, target) or snapshot.rollback_owes_reboot
+    )
 
 
 def roll_back(session: NodeSession, target: str | None) -> None:
-    with taking_turn(session, "rollback") as turn:
-        snapshot = session.snapshot
-        entries, progress = selected(snapshot, target), snapshot.journal.progress
-        in_abandoned_trial = bool(progress) and (snapshot.trial_id or "").startswith(
-            (progress or {}).get("token", "")
-        )
-        needs_boot = in_abandoned_trial or any(_is_booted(entry, snapshot) for entry in entries)
+    with drain.taking_turn(session, "rollback") as turn:
+        snapshot = session.view.snapshot()
+        entries = selected(snapshot, target)
+        needs_boot = snapshot.in_trial_of_repair or any(map(snapshot.booted_with, entries))
         if needs_boot:
-            check_reboot_is_possible(session)
+            reboot.check_possible(session)
         # The note comes first, so that an interrupted rollback still knows that it owes a reboot.
-        owed = {"boot_id": snapshot.boot_id} if needs_boot else snapshot.journal.rollback
-        if entries or progress:
-            session.record(progress=None, exhausted=None, rollback=owed)
+        owed = RollbackNote(boot_id=snapshot.boot_id) if needs_boot else snapshot.journal.rollback
+        if entries or snapshot.journal.progress:
+            session.record(Notes(progress=None, exhausted=None, rollback=owed))
         for entry in entries:
             session.log(f"undoing: {entry.summary}")
             session.undo(entry)
-            session.changes += [] if entry.trial else [entry.model_copy(update={"state": "undone"})]
-        session.outcome = "rolled-back"
-        if session.snapshot.journal.noted_in_boot("rollback", snapshot.boot_id):
+            if not entry.trial:
+                session.result.add_changes(entry.model_copy(update={"state": "undone"}))
+        session.result.set_outcome("rolled-back")
+        if session.view.snapshot().rollback_owes_reboot:
             drain.remember_drain(session)
-            if not session.reboot():
+            if not reboot.reboot(session):
                 return
         _note_arguments_that_stay(session, entries)
         turn.verdict = "succeeded"
-        session.measured()
-
-
-def _is_booted(entry: JournalEntry, snapshot: Snapshot) -> bool:
-    return entry.needs_boot and entry.waits_in_boot != snapshot.boot_id
+        session.ensure_verified()
 
 
 def _note_arguments_that_stay(session: NodeSession, entries: list[JournalEntry]) -> None:
-    snapshot = session.snapshot
+    snapshot = session.view.snapshot()
     still_wanted = {arg for entry in snapshot.journal.in_state("kept") for arg in entry.arguments.add}
     for entry in entries:
         ours = set(entry.arguments.add) - set(entry.arguments_before) - still_wanted
         remaining = [arg for arg in snapshot.booted if arg in ours]
         if remaining:
-            session.add_finding(
+            session.result.add_findings(
                 Finding(
                     cause="set-elsewhere",
                     evidence=f"the node still boots with {' '.join(remaining)}: someone else has set it too",

@@ -5,23 +5,16 @@ A node waits only for nodes that are already at work, so no order or batching of
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
 from gevent.event import Event
 
 from remediate.engine.agent_client import NodeError
-from remediate.model.findings import Finding, Refused
+from remediate.model.findings import Refused, Skipped
 from remediate.planning.search import Fixes
-
-
-class Skipped(Exception):
-    """The node is left for a later run."""
-
-    def __init__(self, finding: Finding) -> None:
-        super().__init__(finding.evidence)
-        self.finding = finding
+from remediate.util.text import listed
 
 
 @dataclass
@@ -106,7 +99,9 @@ class Rollout:
         self._down.add(name)
         self._staying_down.add(name)
         if len(self._staying_down) >= self.max_down:
-            self._halt(f"as many nodes are down as p2p_max_down allows ({_some(self._staying_down)})")
+            self._halt(
+                f"as many nodes are down as p2p_max_down allows ({listed(sorted(self._staying_down), 5)})"
+            )
 
     def is_back(self, name: str) -> None:
         self._staying_down.discard(name)
@@ -133,7 +128,9 @@ class Rollout:
             if canary and turn.verdict == "lost":
                 self._halt(f"the canary {name} did not come back")
             elif len(self.failed) >= self.failure_budget:
-                self._halt(f"the failure budget of {self.failure_budget} is spent ({_some(self.failed)})")
+                self._halt(
+                    f"the failure budget of {self.failure_budget} is spent ({listed(sorted(self.failed), 5)})"
+                )
         if turn.verdict == "lost":
             self.stays_down(name)
 
@@ -142,12 +139,9 @@ class Rollout:
             self._changed.wait()
         if stopped():
             raise Skipped(
-                Finding(
-                    cause="rollout-stopped",
-                    evidence=f"the rollout stopped before this node: {stopped()}",
-                    next_step="Deal with that, then run the same command to resume.",
-                    severity="warning",
-                )
+                "rollout-stopped",
+                f"the rollout stopped before this node: {stopped()}",
+                "Deal with that, then run the same command to resume.",
             )
 
     def _halt(self, reason: str) -> None:
@@ -157,7 +151,3 @@ class Rollout:
     def _announce(self) -> None:
         waiting, self._changed = self._changed, Event()
         waiting.set()
-
-
-def _some(names: Collection[str]) -> str:
-    return ", ".join(sorted(names)[:5]) + ", ..." * (len(names) > 5)

@@ -11,8 +11,8 @@ from abc import ABC, abstractmethod
 
 from remediate.agent.system import SAFE_PATH
 from remediate.engine.agent_client import AgentClient, CommandResult, NodeError
+from remediate.engine.session import NodeSession
 from remediate.model.settings import Settings
-from remediate.model.snapshot import Snapshot
 
 REASON = "remediate: checking GPU peer-to-peer"
 SLURMS_OWN_REASONS = ("Node unexpectedly rebooted", "Not responding")
@@ -94,9 +94,7 @@ class Slurm(Scheduler):
         ).split()
 
     def _ask(self, *argv: str) -> CommandResult:
-        return self.client.fetch(
-            CommandResult, "ask", {"argv": argv, "timeout": 60, "env": {"PATH": SLURM_PATH}}
-        )
+        return self.client.run_command(argv, 60, {"PATH": SLURM_PATH})
 
     def _run(self, *argv: str) -> str:
         done = self._ask(*argv)
@@ -160,12 +158,13 @@ class Commands(Scheduler):
         return status
 
 
-def scheduler_of(name: str, client: AgentClient, snapshot: Snapshot, settings: Settings) -> Scheduler | None:
+def scheduler_of(session: NodeSession) -> Scheduler | None:
+    snapshot, settings = session.view.snapshot(), session.settings
     if settings.drain == "none":
         return None
     if settings.drain_command:
-        return Commands(settings, name, snapshot.hostname or "")
-    drained_in_slurm = (snapshot.journal.drain or {}).get("by") == "slurm"
+        return Commands(settings, session.name, snapshot.hostname or "")
+    drained_in_slurm = snapshot.journal.drain and snapshot.journal.drain.by == "slurm"
     if settings.drain == "slurm" or "slurm" in snapshot.schedulers or drained_in_slurm:
-        return Slurm(client, snapshot.hostname or name)
+        return Slurm(session.client, snapshot.hostname or session.name)
     return None

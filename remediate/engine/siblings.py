@@ -4,7 +4,7 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
-from remediate.engine.baseline import slowest_copy, traits
+from remediate.engine.baseline import traits
 from remediate.engine.session import NodeSession
 from remediate.model.findings import Finding
 
@@ -15,8 +15,8 @@ ADVICE = "Bring it in line, unless it is meant to differ."
 def sibling_differences(sessions: Sequence[NodeSession]) -> Iterator[tuple[NodeSession, list[Finding]]]:
     families: dict[object, list[tuple[NodeSession, dict[str, str]]]] = defaultdict(list)
     for session in sessions:
-        snapshot, ids = session.last_snapshot, session.settings.gpu_ids
-        if snapshot and session.outcome != "unreachable":
+        snapshot, ids = session.view.last, session.settings.gpu_ids
+        if snapshot and session.result.outcome != "unreachable":
             models = frozenset(gpu.id for gpu in snapshot.gpus(ids))
             families[snapshot.board.title, snapshot.cpu.model, models].append(
                 (session, traits(snapshot, ids))
@@ -26,14 +26,18 @@ def sibling_differences(sessions: Sequence[NodeSession]) -> Iterator[tuple[NodeS
         for _, own in family:
             for name, value in own.items():
                 values[name][value] += 1
-        speeds = [speed for session, _ in family if (speed := slowest_copy(session.verification))]
+        speeds = [speed for session, _ in family if (speed := _slowest_copy(session))]
         typical = statistics.median_high(speeds or [0])
         for session, own in family:
             odd = list(_odd_traits(own, values, len(family)))
-            speed = slowest_copy(session.verification)
+            speed = _slowest_copy(session)
             if speed and speed < SLOWER_THAN_SIBLINGS * typical:
                 odd.append(f"its slowest copy runs at {speed:.1f} GB/s, and its siblings' at {typical:.1f}")
             yield session, [_difference(evidence) for evidence in odd]
+
+
+def _slowest_copy(session: NodeSession) -> float | None:
+    return session.view.verification.slowest_copy if session.view.verification else None
 
 
 def _odd_traits(own: dict[str, str], values: dict[str, Counter[str]], family: int) -> Iterator[str]:

@@ -1,55 +1,49 @@
 """Stage kernel arguments for one boot, and make them permanent once that boot has verified."""
 
-import hashlib
-from collections.abc import Sequence
-
 from remediate.boot import guard
 from remediate.boot.base import BootChain, Trial
 from remediate.boot.chains import chain_of, editable_chain
-from remediate.engine.agent_client import CommandResult
+from remediate.engine import reboot
 from remediate.engine.session import NodeSession
-from remediate.fixes.base import Change
 from remediate.model import cmdline
 from remediate.model.cmdline import BootArguments
 from remediate.model.findings import Refused
-from remediate.planning.plan import merged_arguments, usable_chain
+from remediate.model.journal import NewEntry
+from remediate.model.snapshot import Snapshot
+from remediate.planning.plan import usable_chain
+from remediate.planning.progress import Progress
+from remediate.planning.trial import source_digest
 
 RENDER_SECONDS = 600
 A_DAY = 24 * 3600
-KERNEL_LIMIT = 2047
-
-
-def source_digest(chain: BootChain) -> str:
-    """Changes when a staged trial no longer shows what an ordinary boot would bring."""
-    derived_from = (chain.snapshot.boot.kernels, chain.configured(), chain.next_boot().kernel)
-    return hashlib.sha256(repr(derived_from).encode()).hexdigest()[:12]
+LONGEST_LINE = 2047 - 80  # the kernel's limit, less the image's name that the loader adds
 
 
 def stage(session: NodeSession, run: str, trial_id: str, arguments: BootArguments) -> None:
-    snapshot, settings = session.snapshot, session.settings
+    snapshot, settings = session.view.snapshot(), session.settings
     chain = usable_chain(snapshot, settings)
     session.log(f"staging a trial boot: {arguments.describe()}")
     trial = Trial(
         id=trial_id,
         arguments=arguments,
         guard_args=guard.guard_args(trial_id),
-        valid_seconds=A_DAY if session.reboot_left_to_user() else int(settings.reboot_timeout / 2),
+        valid_seconds=A_DAY if reboot.left_to_user(session) else int(settings.reboot_timeout / 2),
     )
     plan = chain.trial(trial, _render(session, chain, arguments))
-    if (
-        len(cmdline.join(plan.args + trial.guard_args)) > KERNEL_LIMIT - 80
-    ):  # the loader adds the image's name
+    if len(cmdline.join(plan.args + trial.guard_args)) > LONGEST_LINE:
         raise Refused(
             "boot-settings", "the kernel would cut a command line this long short", "Remove some arguments."
         )
-    session.apply(
-        run,
-        "trial",
-        f"trial boot: {arguments.describe()}",
-        (*guard.guard_files(snapshot, trial_id, settings.guard_timeout, plan.disarm), *plan.steps),
+    entry = NewEntry(
+        run=run,
+        fix="trial",
+        summary=f"trial boot: {arguments.describe()}",
         trial=trial_id,
         waits_in_boot=snapshot.boot_id,
         basis=source_digest(chain),
+    )
+    session.apply(
+        entry, (*guard.guard_files(snapshot, trial_id, settings.guard_timeout, plan.disarm), *plan.steps)
     )
 
 
@@ -57,9 +51,7 @@ def _render(session: NodeSession, chain: BootChain, arguments: BootArguments) ->
     rendering = chain.rendering(arguments)
     if rendering is None:
         return ""
-    done = session.client.fetch(
-        CommandResult, "render", {**rendering.model_dump(), "timeout": RENDER_SECONDS}, RENDER_SECONDS + 60
-    )
+    done = session.client.run_with_overlay(rendering.argv, rendering.folder, rendering.files, RENDER_SECONDS)
     if done.status != 0:
         raise Refused(
             "boot-settings",
@@ -69,31 +61,28 @@ def _render(session: NodeSession, chain: BootChain, arguments: BootArguments) ->
     return done.stdout
 
 
-def make_permanent(session: NodeSession, run: str, fix: str, changes: Sequence[Change], booted: bool) -> None:
-    """`booted` is false where there is no trial, and the next boot is the first with the arguments."""
-    chain, arguments = editable_chain(session.snapshot), merged_arguments(changes)
+def make_permanent(session: NodeSession, progress: Progress, booted: bool) -> None:
+    """Write the candidate's arguments to the settings. Where there is no trial, they are not `booted` yet."""
+    chain, arguments = editable_chain(session.view.snapshot()), progress.arguments
     session.log(f"{'keeping' if booted else 'setting, with no fallback'}: {arguments.describe()}")
-    session.apply(
-        run,
-        fix,
-        f"kernel arguments: {arguments.describe()}",
-        chain.keep(arguments),
-        arguments=arguments.model_dump(),
+    entry = NewEntry(
+        run=progress.run,
+        fix=progress.arguments_fix,
+        summary=f"kernel arguments: {arguments.describe()}",
+        arguments=arguments,
         arguments_before=chain.configured(),
-        readbacks=[
-            readback.model_dump() for change in changes if change.arguments for readback in change.readbacks
-        ],
+        readbacks=tuple(each for change in progress.wanted if change.arguments for each in change.readbacks),
         needs_boot=True,
-        waits_in_boot=None if booted else session.snapshot.boot_id,
+        waits_in_boot=None if booted else chain.snapshot.boot_id,
     )
+    session.apply(entry, chain.keep(arguments))
 
 
-def difference_from_trial(session: NodeSession) -> str | None:
-    """What is tried is what is kept."""
-    tried, kept = (
-        guard.without_guard(session.snapshot),
-        guard.ordinary(chain_of(session.snapshot).next_boot().args),
-    )
-    if tried == kept:
-        return None
-    return f"the default entry ({cmdline.join(kept)}) differs from what was tried ({cmdline.join(tried)})"
+def require_same_as_trial(snapshot: Snapshot) -> None:
+    tried, kept = guard.without_guard(snapshot), guard.ordinary(chain_of(snapshot).next_boot().args)
+    if tried != kept:
+        raise Refused(
+            "boot-settings",
+            f"the default entry ({cmdline.join(kept)}) differs from what was tried ({cmdline.join(tried)})",
+            "Find what else sets the arguments, and run this again.",
+        )

@@ -2,8 +2,9 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
+from remediate.agent.protocol import InterpreterRequest, SwapRequest
 from remediate.model.cmdline import BootArguments
 from remediate.model.findings import Finding
 from remediate.model.readback import Readback
@@ -11,7 +12,11 @@ from remediate.model.record import Record
 from remediate.model.settings import Settings
 from remediate.model.snapshot import Snapshot
 from remediate.model.steps import Step
-from remediate.model.verification import BROKEN, Verification
+from remediate.model.verification import BROKEN, Interpreter, Verification
+from remediate.packages.swap_plan import SwapPlan
+
+Query = tuple[Literal["find_interpreter"], InterpreterRequest] | tuple[Literal["plan_swap"], SwapRequest]
+QueryResult = Interpreter | SwapPlan | None
 
 
 class Option(Record):
@@ -49,7 +54,7 @@ class FixContext:
     snapshot: Snapshot
     settings: Settings
     verification: Verification | None = None  # None where nothing was measured, as in a dry run
-    query_result: Any = None  # the node's answer to the fix's question
+    query_result: QueryResult = None
 
     @property
     def p2p_may_be_at_fault(self) -> bool:
@@ -64,7 +69,7 @@ class FixContext:
 class Fix(ABC):
     """Pure. Subclasses are frozen dataclasses, so that their `repr` identifies them."""
 
-    def query(self, snapshot: Snapshot, settings: Settings) -> tuple[str, dict[str, Any]] | None:
+    def query(self, snapshot: Snapshot, settings: Settings) -> Query | None:
         """A read-only request to the agent, for what a probe is too brief to find out."""
         return None
 

@@ -3,6 +3,7 @@
 from remediate.fixes.acs import AcsDirect
 from remediate.fixes.acs_override import AcsOverride
 from remediate.fixes.base import Fix
+from remediate.fixes.driver_p2p import DriverP2POff
 from remediate.fixes.driver_pin import DriverPinned
 from remediate.fixes.install_torch import VerifierEnvironment
 from remediate.fixes.iommu import IommuPassthrough
@@ -11,6 +12,8 @@ from remediate.fixes.nccl import BestNcclProfile, NcclProfile
 from remediate.model.settings import Settings
 
 Fixes = tuple[Fix, ...]
+# The deploy files spell it out, so that their readers see it and can reorder it.
+LADDER = (IommuPassthrough(), AcsDirect("switch"), AcsDirect("root"), BestNcclProfile(), DriverP2POff())
 
 
 def all_of(settings: Settings) -> Fixes:

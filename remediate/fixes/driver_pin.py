@@ -1,14 +1,14 @@
 """Hold the driver's packages, after installing the branch or version that is declared."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from remediate.agent.packages import naming
 from remediate.agent.packages.manager import KEPT, without
 from remediate.agent.packages.naming import Package
+from remediate.agent.protocol import SwapRequest
 from remediate.boot.chains import next_boot
 from remediate.diagnosis import drivers
-from remediate.fixes.base import Change, Fix, FixContext
+from remediate.fixes.base import Change, Fix, FixContext, Query
 from remediate.model.findings import Finding, Refused
 from remediate.model.readback import DriverVersion
 from remediate.model.settings import Settings
@@ -33,25 +33,23 @@ PREBUILT_HELD = (
 class DriverPinned(Fix):
     driver: str  # "hold", a branch or a version
 
-    def query(self, snapshot: Snapshot, settings: Settings) -> tuple[str, dict[str, Any]] | None:
+    def query(self, snapshot: Snapshot, settings: Settings) -> Query | None:
         state = snapshot.packages
         if state.manager is None or snapshot.driver.runfile:
             return None
         swap = self._needs_swap(snapshot)
         if not swap and not (_lacks_plugin(snapshot) and naming.components(state.installed)):
             return None
-        gpus = snapshot.gpus()
-        return "survey_packages", {
-            "manager": state.manager,
-            "declared": self.driver if swap else None,
-            "kernels": _kernels(snapshot),
-            "lock_plugin": _lacks_plugin(snapshot),
-            "open_modules": all(gpu.id >= FIRST_WITH_OPEN_MODULES for gpu in gpus),
-            "nvswitch": any(
-                device.id.startswith("10de:") and device.class_code.startswith(NVSWITCH_CLASS)
-                for device in snapshot.devices
+        return "plan_swap", SwapRequest(
+            manager=state.manager,
+            declared=self.driver if swap else None,
+            kernels=_kernels(snapshot),
+            lock_plugin=_lacks_plugin(snapshot),
+            open_modules=all(gpu.id >= FIRST_WITH_OPEN_MODULES for gpu in snapshot.gpus()),
+            nvswitch=any(
+                d.id.startswith("10de:") and d.class_code.startswith(NVSWITCH_CLASS) for d in snapshot.devices
             ),
-        }
+        )
 
     def propose(self, context: FixContext) -> Change | None:
         snapshot, state = context.snapshot, context.snapshot.packages
@@ -61,7 +59,9 @@ class DriverPinned(Fix):
         self._refuse_unmanageable(snapshot, parts)
         swap, swap_plan = self._needs_swap(snapshot), SwapPlan()
         if self.query(snapshot, context.settings):
-            if context.query_result is None:  # an audit, which only asks whether there is work
+            if not isinstance(
+                context.query_result, SwapPlan
+            ):  # an audit, which only asks whether there is work
                 current = naming.driver_release(parts) or "none"
                 summary = (
                     f"install driver {self.driver} in place of {current}"
@@ -69,7 +69,7 @@ class DriverPinned(Fix):
                     else f"hold driver {current}"
                 )
                 return Change(fix=FIX, summary=summary, steps_need_boot=swap)
-            swap_plan = SwapPlan.model_validate(context.query_result)
+            swap_plan = context.query_result
             swap_plan.approve(self.driver if swap else None, state)
             _refuse_unwritable(snapshot)
         release = swap_plan.release or naming.driver_release(parts) or ""

@@ -1,13 +1,14 @@
 """A verifier environment of our own, for a node that has no torch."""
 
 from dataclasses import dataclass
-from typing import Any
 
+from remediate.agent.protocol import InterpreterRequest
 from remediate.agent.verifier.installations import OWN_PREFIX
-from remediate.fixes.base import Change, Fix, FixContext
+from remediate.fixes.base import Change, Fix, FixContext, Query
 from remediate.model.settings import Settings
 from remediate.model.snapshot import Snapshot
 from remediate.model.steps import Run
+from remediate.model.verification import Interpreter
 
 ENVIRONMENT = OWN_PREFIX
 FOLDER = ENVIRONMENT.rpartition("/")[0]
@@ -26,20 +27,18 @@ def secrets(settings: Settings) -> dict[str, str]:
 
 @dataclass(frozen=True)
 class VerifierEnvironment(Fix):
-    def query(self, snapshot: Snapshot, settings: Settings) -> tuple[str, dict[str, Any]] | None:
-        return (
-            None
-            if settings.python or settings.verify_command
-            else ("find_interpreter", {"user": settings.user})
-        )
+    def query(self, snapshot: Snapshot, settings: Settings) -> Query | None:
+        if settings.python or settings.verify_command:
+            return None
+        return "find_interpreter", InterpreterRequest(user=settings.user)
 
     def propose(self, context: FixContext) -> Change | None:
         settings = context.settings
-        found = context.query_result if isinstance(context.query_result, dict) else {}
+        found = context.query_result if isinstance(context.query_result, Interpreter) else None
         installed = any(
             change.fix == "verifier" for change in context.snapshot.journal.in_state("kept", "provisional")
         )
-        if settings.python or settings.verify_command or found.get("cuda") or (found and installed):
+        if settings.python or settings.verify_command or (found and (found.cuda or installed)):
             return None
         python = f"{ENVIRONMENT}/bin/python"
         install: tuple[str, ...] = (python, "-m", "pip", "install", "--quiet", "--only-binary=:all:")

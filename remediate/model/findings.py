@@ -1,15 +1,22 @@
 """What we have to say about a node."""
 
-from typing import Literal
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Literal
 
 from remediate.model.record import Record
+
+# mypy holds our own code to the list. A stored report may have the causes of a later release.
+if TYPE_CHECKING:
+    from remediate.agent.causes import Cause as Cause
+else:
+    Cause = str
 
 Severity = Literal["fault", "warning", "note"]
 SEVERITIES: tuple[Severity, ...] = ("fault", "warning", "note")  # the gravest first
 
 
 class Finding(Record):
-    cause: str
+    cause: Cause
     evidence: str
     next_step: str = ""
     # A fault was seen, or is certain from the state; a warning is a suspect or a risk.
@@ -17,13 +24,25 @@ class Finding(Record):
     cured: bool = False
 
 
+def gravest_first(findings: Iterable[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity))
+
+
 class Refused(Exception):
     """Going on would be unsafe or pointless. Nothing was changed."""
 
-    def __init__(self, cause: str, evidence: str, next_step: str, severity: Severity = "fault") -> None:
+    def __init__(self, cause: Cause, evidence: str, next_step: str, severity: Severity = "fault") -> None:
         super().__init__(evidence)
         self.finding = Finding(cause=cause, evidence=evidence, next_step=next_step, severity=severity)
 
     @classmethod
     def over(cls, finding: Finding) -> "Refused":
         return cls(finding.cause, finding.evidence, finding.next_step, finding.severity)
+
+
+class Skipped(Exception):
+    """The node is left for a later run."""
+
+    def __init__(self, cause: Cause, evidence: str, next_step: str) -> None:
+        super().__init__(evidence)
+        self.finding = Finding(cause=cause, evidence=evidence, next_step=next_step, severity="warning")

@@ -2,16 +2,16 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, Literal
+from typing import Literal
 
 from remediate.model import cmdline
 from remediate.model.boot_state import BootState
-from remediate.model.cmdline import Args, BootArguments
+from remediate.model.cmdline import Args
 from remediate.model.extension_locks import ExtensionLock
+from remediate.model.journal import ExhaustedNote, JournalEntry, JournalOverview
 from remediate.model.nccl_state import NcclState
 from remediate.model.package_state import PackageState
 from remediate.model.pci import IommuMode, PciDevice, PciTree
-from remediate.model.readback import Readback
 from remediate.model.record import Record
 
 
@@ -106,41 +106,6 @@ class ManagementNetwork(Record):
     port: int | None = None
 
 
-class JournalEntry(Record):
-    id: str
-    run: str
-    time: str
-    fix: str
-    summary: str
-    state: Literal["applying", "provisional", "kept", "undoing", "undone"]
-    was_kept: bool = False
-    paths: tuple[str, ...] = ()
-    trial: str | None = None  # the id of the trial boot that these files arm
-    arguments: BootArguments = BootArguments()
-    arguments_before: Args = ()
-    readbacks: tuple[Readback, ...] = ()
-    needs_boot: bool = False
-    waits_in_boot: str | None = None  # the boot in which it was made, if it acts only from the next
-    basis: str = ""  # for a trial: a digest of the kernels and settings that it was derived from
-
-
-class JournalOverview(Record):
-    damage: str | None = None
-    changes: tuple[JournalEntry, ...] = ()
-    progress: dict[str, Any] | None = None
-    exhausted: dict[str, Any] | None = None
-    drain: dict[str, Any] | None = None
-    rollback: dict[str, Any] | None = None
-
-    def noted_in_boot(self, note: str, boot_id: str | None) -> dict[str, Any] | None:
-        """A note that the next boot outdates."""
-        found: dict[str, Any] | None = getattr(self, note)
-        return found if found and found.get("boot_id") == boot_id else None
-
-    def in_state(self, *states: str) -> list[JournalEntry]:
-        return [change for change in self.changes if change.state in states]
-
-
 class Lease(Record):
     owner: str
     seconds_left: float
@@ -188,6 +153,26 @@ class Snapshot(Record):
     @property
     def trial_id(self) -> str | None:
         return next(reversed(cmdline.values(self.booted, cmdline.TRIAL_KEY)), None)
+
+    @property
+    def in_trial_of_repair(self) -> bool:
+        """Whether this boot is a trial of the repair that is under way."""
+        repair = self.journal.progress
+        return repair is not None and (self.trial_id or "").startswith(repair.token)
+
+    @property
+    def exhausted(self) -> ExhaustedNote | None:
+        """What was tried in vain in this boot."""
+        note = self.journal.exhausted
+        return note if note and note.boot_id == self.boot_id else None
+
+    @property
+    def rollback_owes_reboot(self) -> bool:
+        return self.journal.rollback is not None and self.journal.rollback.boot_id == self.boot_id
+
+    def booted_with(self, entry: JournalEntry) -> bool:
+        """Whether undoing this change takes a reboot."""
+        return entry.needs_boot and entry.waits_in_boot != self.boot_id
 
     @property
     def guest_without_iommu(self) -> bool:

@@ -67,7 +67,7 @@ class Refresh(Record):
 
 
 class Packages(Record):
-    """Change packages or their holds. remediate/agent/packages/change.py reads the order."""
+    """Change packages or their holds. `order` is a PackageRequest."""
 
     kind: Literal["packages"] = "packages"
     summary: str

@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from remediate.model.findings import Cause
 from remediate.model.record import Record
 
 Result = Literal["pass", "fail", "unverified"]
@@ -41,11 +42,20 @@ class TestedGpu(Record):
     uuid: str | None = None
 
 
+class Interpreter(Record):
+    """What would run the checks."""
+
+    argv: tuple[str, ...]
+    user: str
+    torch_version: str | None
+    cuda: str | None
+
+
 class Verification(Record):
     result: Result
     summary: str = ""
     # For `unverified`: why, as a finding's cause, and what to do about it.
-    cause: str | None = None
+    cause: Cause | None = None
     next_step: str = ""
     runner: str = ""  # the interpreter, container launcher or site command
     user: str | None = None
@@ -79,3 +89,7 @@ class Verification(Record):
     @property
     def collective_gb_per_s(self) -> float | None:
         return next((check.gb_per_s for check in self.checks if check.name == "all_reduce"), None)
+
+    @property
+    def slowest_copy(self) -> float | None:
+        return min((pair.gb_per_s for pair in self.pairs if pair.gb_per_s), default=None)

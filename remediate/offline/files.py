@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
+from remediate.model.record import first_mistake
 from remediate.model.snapshot import Snapshot
 from remediate.report.model import Report
 from remediate.util.user_files import decoded
@@ -100,6 +101,4 @@ def _validated(model: type[Model], data: dict[str, Any], name: str, kind: str) -
     try:
         return model.model_validate(data)
     except ValidationError as error:
-        first = error.errors()[0]
-        where = ".".join(map(str, first["loc"]))[:100]
-        raise ValueError(f"{name} is a damaged {kind}: at {where}: {first['msg']}") from None
+        raise ValueError(f"{name} is a damaged {kind}: at {first_mistake(error)}") from None

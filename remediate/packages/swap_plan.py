@@ -1,4 +1,4 @@
-"""The node's rehearsal of a driver swap, our judgement of it, and the order that carries it out. Pure."""
+"""A dry run's plan for a driver swap, our judgement of it, and the request that carries it out. Pure."""
 
 from collections.abc import Iterable, Sequence
 
@@ -10,8 +10,8 @@ from remediate.model.findings import Refused
 from remediate.model.package_state import Manager, PackageState
 from remediate.model.record import Record
 from remediate.packages.versionlock import Locks
+from remediate.util.text import listed
 
-NAMED_AT_MOST = 8
 WHERE_TO_PUT_FILES = {
     "apt": "Install dpkg-repack, which rebuilds them from the installed files, "
     "or put their .deb files in /var/cache/apt/archives.",
@@ -116,9 +116,3 @@ def unfinished(packages: Iterable[str]) -> Refused:
 
 def names(packages: Sequence[Package]) -> str:
     return listed(package.key for package in packages)
-
-
-def listed(texts: Iterable[str]) -> str:
-    items = list(texts)
-    more = len(items) - NAMED_AT_MOST
-    return ", ".join(items[:NAMED_AT_MOST]) + (f" and {more} more" if more > 0 else "")

@@ -1,24 +1,20 @@
 """From a snapshot and a goal to the changes that might be tried, in order. Pure."""
 
 import hashlib
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import reduce
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from remediate.boot.base import BootChain
 from remediate.boot.chains import editable_chain
-from remediate.fixes.base import Change, Fix, FixContext
-from remediate.model.cmdline import BootArguments
+from remediate.fixes.base import Change, Fix, FixContext, QueryResult
 from remediate.model.findings import Finding, Refused
 from remediate.model.record import Record
 from remediate.model.settings import Settings
 from remediate.model.snapshot import Snapshot
 from remediate.model.steps import Write
-from remediate.model.verification import Verification
 
-Ask = Callable[[str, dict[str, Any]], Any]
 FIX_SETTINGS = {"iommu", "acs", "nccl_profile", "nccl_env", "workarounds", "virtualization", "gpu_ids"}
+MEASURING_SETTINGS = {"checks", "verify_command", "python", "user", "allow_no_fallback"}
 NO_FALLBACK = {
     "expiring": "GRUB cannot write to its disk, so there is no automatic fallback at once: "
     "a trial that cannot boot is retried until it lapses by the clock",
@@ -36,11 +32,16 @@ class Goal:
     # A costly rung is kept only if a fresh boot fails without it, unless the user asked for that very fix.
     rule_out_reboot: bool = True
 
-    def fingerprint(self, settings: Settings, *more: str) -> str:
-        relevant = settings.model_dump(include=FIX_SETTINGS | set(more))
-        return hashlib.sha256(
-            repr((tuple(self.declared), tuple(self.ladder), relevant)).encode()
-        ).hexdigest()[:16]
+    def fingerprint(self, settings: Settings) -> str:
+        return self._digest(settings, FIX_SETTINGS)
+
+    def retry_key(self, settings: Settings) -> str:
+        return self._digest(settings, FIX_SETTINGS | MEASURING_SETTINGS)
+
+    def _digest(self, settings: Settings, names: set[str]) -> str:
+        """Journals store it, so the fixes' classes and fields must keep their names."""
+        text = repr((tuple(self.declared), tuple(self.ladder), settings.model_dump(include=names)))
+        return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 class Proposals(Record):
@@ -54,33 +55,39 @@ class PlannedChange(Record):
     fix: str
     summary: str
     declared: bool
-    cost: str
-    reboot: bool
-    actions: tuple[str, ...]
-    notes: tuple[str, ...]
-    files: dict[str, str | None]
+    cost: str = "none"
+    reboot: bool = False
+    actions: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    files: dict[str, str | None] = {}
 
 
 def propose(
     fixes: Sequence[Fix],
-    snapshot: Snapshot,
-    settings: Settings,
-    verification: Verification | None = None,
-    ask: Ask | None = None,
+    context: FixContext,
+    query_results: Mapping[Fix, QueryResult] | None = None,
+    check_boot: bool = True,
 ) -> Proposals:
+    """Collect each fix's change or refusal. With `check_boot`, the boot chain may refuse a change too."""
     changes, refusals = [], []
     for fix in fixes:
         try:
-            query = fix.query(snapshot, settings)
-            change = fix.propose(
-                FixContext(snapshot, settings, verification, ask(*query) if query and ask else None)
-            )
-            if change and change.arguments:
-                usable_chain(snapshot, settings).keep(change.arguments)  # either may refuse
-            changes += [change] if change else []
+            change = fix.propose(replace(context, query_result=(query_results or {}).get(fix)))
+            if change and change.arguments and check_boot:
+                usable_chain(context.snapshot, context.settings).keep(change.arguments)
+            if change:
+                changes.append(change)
         except Refused as refusal:
             refusals.append(refusal.finding)
     return Proposals(changes=tuple(changes), refusals=tuple(dict.fromkeys(refusals)))
+
+
+def in_order(declared: Proposals, ladder: Proposals, snapshot: Snapshot | None) -> list[PlannedChange]:
+    """Describe each fix once, in the order in which it would be tried."""
+    changes: dict[str, Change] = {}
+    for change in (*declared.changes, *by_evidence(ladder.changes)):
+        changes.setdefault(change.fix, change)
+    return [describe(change, snapshot, change in declared.changes) for change in changes.values()]
 
 
 def by_evidence(rungs: Sequence[Change]) -> tuple[Change, ...]:
@@ -113,14 +120,11 @@ def fallback_risk(chain: BootChain) -> str | None:
     return NO_FALLBACK.get(chain.fallback()) or (None if chain.snapshot.boot.systemd else unguarded)
 
 
-def merged_arguments(changes: Sequence[Change]) -> BootArguments:
-    return reduce(BootArguments.then, (change.arguments for change in changes), BootArguments())
-
-
-def describe(change: Change, snapshot: Snapshot, declared: bool) -> PlannedChange:
+def describe(change: Change, snapshot: Snapshot | None, declared: bool) -> PlannedChange:
     steps, actions, notes = list(change.steps), [], list(change.notes)
     if change.arguments:
         actions.append(f"kernel arguments: {change.arguments.describe()}")
+    if change.arguments and snapshot:
         try:
             chain = editable_chain(snapshot)
             steps += chain.keep(change.arguments)

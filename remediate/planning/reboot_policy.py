@@ -6,6 +6,7 @@ from remediate.model.settings import Settings
 from remediate.model.snapshot import Snapshot
 from remediate.planning import verify_policy
 
+CONTROLLER = "the controller's own machine"
 BY_HAND = "Reboot it yourself, then run the same command again."
 
 

@@ -8,18 +8,9 @@ from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from remediate.fixes.base import Change
-from remediate.model.record import Record
+from remediate.model.journal import Attempt
 
 Fixes = frozenset[str]
-
-
-class Attempt(Record):
-    fixes: tuple[str, ...]
-    # broken: it could not be applied or booted, or it made the node worse.
-    verdict: Literal["pass", "fail", "unverified", "broken"]
-    fresh_boot: bool = False
-    only_nccl_fails: bool = False
-    detail: str = ""
 
 
 class Move(NamedTuple):

@@ -1,11 +1,12 @@
 """Whether a node can be tested now, and what to ask of the verifier. Pure."""
 
-from typing import Any
-
+from remediate.agent.protocol import Gpu, VerifyRequest
 from remediate.model.findings import Finding
+from remediate.model.pci import PciDevice
 from remediate.model.settings import Settings
-from remediate.model.snapshot import Snapshot
+from remediate.model.snapshot import NvmlGpu, Snapshot
 from remediate.model.verification import Verification
+from remediate.util.text import listed
 
 
 def busy(snapshot: Snapshot, settings: Settings) -> Finding | None:
@@ -16,10 +17,9 @@ def busy(snapshot: Snapshot, settings: Settings) -> Finding | None:
         f"{job.name or 'a process'} (pid {job.pid}, {job.user or 'unknown user'}) on {gpu.address}"
         for gpu, job in jobs
     ]
-    more = f" and {len(named) - 3} more" if len(named) > 3 else ""
     return Finding(
         cause="busy",
-        evidence=f"the GPUs are in use: {', '.join(named[:3])}{more}",
+        evidence=f"the GPUs are in use: {listed(named, 3)}",
         next_step="Run this again when the job has ended, or let it drain the node (p2p_drain).",
         severity="warning",
     )
@@ -72,32 +72,29 @@ def not_run(snapshot: Snapshot, settings: Settings, reason: Finding) -> Verifica
     )
 
 
-def request(snapshot: Snapshot, settings: Settings, env: dict[str, str] | None = None) -> dict[str, Any]:
-    gpus = []
-    for device in snapshot.host_gpus(settings.gpu_ids):
-        state = snapshot.nvml_gpu(device)
-        gpus.append(
-            {
-                "address": device.address,
-                "uuid": state and state.uuid,
-                "name": (state and state.name) or device.id,
-                "link_gb_per_s": snapshot.tree.link_gb_per_s(device),
-                "display": bool(state and state.display),
-            }
-        )
-    asked = {
+def request(snapshot: Snapshot, settings: Settings) -> VerifyRequest:
+    return {
         "python": list(settings.python) if isinstance(settings.python, tuple) else settings.python,
         "user": settings.user,
-        "checks": settings.checks and list(settings.checks),
+        "checks": settings.checks,
         "site_command": settings.verify_command,
         "site_command_seconds": settings.verify_timeout,
         "stall_seconds": settings.stall_timeout,
         "startup_seconds": settings.startup_timeout,
-        "gpus": gpus,
+        "gpus": [_under_test(snapshot, device) for device in snapshot.host_gpus(settings.gpu_ids)],
         "gpus_present": len(snapshot.gpus(settings.gpu_ids)),
-        "env": env,
     }
-    return {key: value for key, value in asked.items() if value}
+
+
+def _under_test(snapshot: Snapshot, device: PciDevice) -> Gpu:
+    state = snapshot.nvml_gpu(device) or NvmlGpu()
+    return {
+        "address": device.address,
+        "uuid": state.uuid,
+        "name": state.name or device.id,
+        "link_gb_per_s": snapshot.tree.link_gb_per_s(device),
+        "display": bool(state.display),
+    }
 
 
 def regression(before: Verification, after: Verification) -> str | None:

@@ -16,19 +16,19 @@ from pyinfra import logger
 from pyinfra.api import Host, State
 
 from remediate.engine import rollback, run_identity
-from remediate.engine.agent_client import AgentClient, NodeError, Unreachable
+from remediate.engine.agent_client import NodeError, Unreachable
 from remediate.engine.config import SettingsError, parse_settings
 from remediate.engine.node_report import node_report
-from remediate.engine.rollout import Rollout, Skipped
-from remediate.engine.session import NEXT_STEPS, NodeSession
+from remediate.engine.rollout import Rollout
+from remediate.engine.session import NodeSession
 from remediate.engine.siblings import sibling_differences
-from remediate.fixes import install_torch
-from remediate.model.findings import Finding
+from remediate.model.findings import Skipped
 from remediate.model.settings import PREFIX, TEXT_SETTINGS, Settings, nodes_in
+from remediate.planning.reboot_policy import CONTROLLER
 from remediate.pyinfra_glue import jump_hosts
 from remediate.pyinfra_glue.transport import PyinfraTransport
 from remediate.report.model import Report
-from remediate.util.text import printable
+from remediate.util.text import listed, printable
 
 Mode = Literal["verify", "audit", "rollback"]
 PROBES_AT_ONCE = 64  # bounds the replies that the controller holds
@@ -98,9 +98,7 @@ class Fleet:
                 for line in str(error).splitlines():
                     mistakes.setdefault(line, []).append(host.name)
         lines = [
-            line
-            if len(names) == len(self.hosts)
-            else f"{line} (on {', '.join(names[:3])}{', ...' * (len(names) > 3)})"
+            line if len(names) == len(self.hosts) else f"{line} (on {listed(names, 3)})"
             for line, names in mistakes.items()
         ]
         if lines:
@@ -113,17 +111,11 @@ class Fleet:
         def log(message: str) -> None:
             logger.info("%s%s", host.print_prefix, printable(message))
 
-        role = "the controller's own machine" if self.transports[host].is_local else None
-        return NodeSession(
-            host.name,
-            AgentClient(self.transports[host]),
-            settings,
-            self.run_id,
-            self.rollout,
-            log,
-            simulated,
-            role,
-        )
+        transport = self.transports[host]
+        session = NodeSession(host.name, transport, settings, self.run_id, self.rollout, log, simulated)
+        if transport.is_local:
+            session.never_reboot(CONTROLLER)
+        return session
 
     def connect(self, host: Host) -> None:
         """Throttled and retried, since a jump host drops connections that come all at once."""
@@ -138,21 +130,21 @@ class Fleet:
                 problem = "SSH host key error (a jump host's key is not in known_hosts)"
             if any(sign in problem for sign in NOT_WORTH_RETRYING):
                 break
-        return session.stop("unreachable", _unreachable(problem))
+        return session.stop("unreachable", Unreachable(problem).finding)
 
     def ensure_probed(self, host: Host) -> NodeSession:
         """The host's visit, with its first probe made."""
         session = self.sessions[host]
         self.probed.add(host)
         self._find_jump_hosts()
-        if session.last_snapshot is None and not session.ended:
+        if session.view.last is None and not session.result.incomplete:
             with self._probing, session.catch_errors():
                 self._probe_as_root(host)
         return session
 
     def _probe_as_root(self, host: Host) -> None:
         try:
-            self.sessions[host].probe()
+            self.sessions[host].view.probe()
         except NodeError as error:
             if "password is required" not in str(error) or not sys.stdin.isatty():
                 raise
@@ -161,35 +153,24 @@ class Fleet:
                     f"sudo password for {host.name}, and any other that asks: "
                 )
             self.transports[host].password = self._sudo_password
-            self.sessions[host].probe()
+            self.sessions[host].view.probe()
 
     def _find_jump_hosts(self) -> None:
         if self._hops_known:
             return
         self._hops_known = True
-        connections = {
-            host: transport.ssh_connection
-            for host, transport in self.transports.items()
-            if transport.ssh_connection
-        }
+        connections = {host: ssh for host, each in self.transports.items() if (ssh := each.ssh_connection)}
         for host in jump_hosts.jump_hosts(connections):
-            self.sessions[host].role = "a jump host for other nodes"
+            self.sessions[host].never_reboot("a jump host for other nodes")
 
-    def prepare_to_change(self, session: NodeSession) -> None:
-        """A lease keeps other runs off a node, but not this one under another of the node's names."""
-        snapshot = session.snapshot
+    def check_listed_once(self, session: NodeSession) -> None:
+        """Skip a second name of one machine. A lease keeps only other runs off it."""
+        snapshot = session.view.snapshot()
         machine = (snapshot.boot_id or session.name, snapshot.hostname)
         first = self._machines.setdefault(machine, session.name)
         if first != session.name:
-            raise Skipped(
-                Finding(
-                    cause="listed-twice",
-                    evidence=f"this is the same machine as {first}",
-                    next_step="Keep one of its names in the inventory.",
-                    severity="warning",
-                )
-            )
-        session.client.secrets = install_torch.secrets(session.settings)
+            evidence = f"this is the same machine as {first}"
+            raise Skipped("listed-twice", evidence, "Keep one of its names in the inventory.")
 
     @contextlib.contextmanager
     def working_on(self, session: NodeSession) -> Iterator[None]:
@@ -198,7 +179,7 @@ class Fleet:
             with session.catch_errors():
                 yield
         finally:
-            self.at_work = [other for other in self.at_work if other is not session]
+            self.at_work.remove(session)
             if not self.at_work:
                 self.when_idle()
 
@@ -208,7 +189,7 @@ class Fleet:
             if target not in self._targets:
                 reached = [host for host in self.hosts if host in self.state.activated_hosts]
                 gevent.joinall([gevent.spawn(self.ensure_probed, host) for host in reached], raise_error=True)
-                snapshots = (session.last_snapshot for session in self.sessions.values())
+                snapshots = (session.view.last for session in self.sessions.values())
                 self._targets[target] = rollback.resolve(target, (s.journal for s in snapshots if s))
         return self._targets[target]
 
@@ -218,14 +199,14 @@ class Fleet:
         for host, session in self.sessions.items():
             reached = host in self.state.activated_hosts
             if self.rollout.interrupted:
-                result = session.last_snapshot if self.mode == "audit" else session.verification
-                if not session.ended and (result is None or any(other is session for other in self.at_work)):
+                result = session.view.last if self.mode == "audit" else session.view.verification
+                if not session.result.incomplete and (result is None or session in self.at_work):
                     with session.catch_errors():
                         session.check_interrupt()
             elif reached and host not in self.probed:
                 continue
-            elif not reached and not session.ended:
-                session.stop("unreachable", _unreachable("pyinfra could not connect"))
+            elif not reached and not session.result.incomplete:
+                session.stop("unreachable", Unreachable("pyinfra could not connect").finding)
             sessions.append(session)
         return sessions
 
@@ -233,7 +214,7 @@ class Fleet:
         sessions = self._concluded_sessions()
         if self.compare_siblings:
             for session, findings in sibling_differences(sessions):
-                session.add_finding(*findings)
+                session.result.add_findings(*findings)
         return Report(
             run=self.run_id,
             deploy=self.deploy,
@@ -244,7 +225,3 @@ class Fleet:
             seconds=round(time.time() - self.started, 1),
             nodes=tuple(node_report(session, self.mode, self.dry) for session in sessions),
         )
-
-
-def _unreachable(evidence: str) -> Finding:
-    return Finding(cause="unreachable", evidence=evidence, next_step=NEXT_STEPS["unreachable"])

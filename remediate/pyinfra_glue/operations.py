@@ -49,12 +49,11 @@ def settings(**defaults: Any) -> HostSettings:
     """Read this host's settings. `defaults`, without the prefix, yield to the inventory and `--data`."""
     fleet, host = current_fleet_and_host()
     try:
-        fleet.sessions[host].settings = fleet.settings_of(
-            host, {PREFIX + name: value for name, value in defaults.items()}
-        )
+        parsed = fleet.settings_of(host, {PREFIX + name: value for name, value in defaults.items()})
     except SettingsError as error:
         reject(str(error))
-    return HostSettings(fleet.sessions[host].settings)
+    fleet.sessions[host].configure(parsed)
+    return HostSettings(parsed)
 
 
 def repaired(declared: Sequence[Fix] = (), ladder: Sequence[Fix] = (), **pyinfra_arguments: Any) -> Any:
@@ -117,19 +116,19 @@ def _reach(goal: Goal, pyinfra_arguments: dict[str, Any], only_if_passing: bool 
 
 @operation()
 def _reached(goal: Goal, only_if_passing: bool) -> Commands:
-    def has_work(session: NodeSession) -> bool:
-        return (not only_if_passing or _passes(session)) and converge.has_work(session, goal)
+    def find_work(session: NodeSession) -> bool:
+        return (not only_if_passing or _passes(session)) and converge.find_work(session, goal)
 
     yield from perform(
         goal.operation,
         lambda session: converge.change_is_likely(session, goal),
-        has_work,
+        find_work,
         lambda session: converge.converge(session, goal),
     )
 
 
 def _passes(session: NodeSession) -> bool:
-    drain.measured(session)
+    drain.verify_drained(session)
     return node_result(session) == "pass"
 
 
@@ -146,10 +145,10 @@ def rolled_back(to: str | None = None, **pyinfra_arguments: Any) -> Any:
 
 @operation()
 def _rolled_back(target: str | None) -> Commands:
-    def has_work(session: NodeSession) -> bool:
-        return rollback.has_work(session, target)
+    def find_work(session: NodeSession) -> bool:
+        return rollback.find_work(session, target)
 
-    yield from perform("rollback", has_work, has_work, lambda session: rollback.roll_back(session, target))
+    yield from perform("rollback", find_work, find_work, lambda session: rollback.roll_back(session, target))
 
 
 def inspected(**pyinfra_arguments: Any) -> Any:
@@ -174,7 +173,7 @@ def baseline_recorded(**pyinfra_arguments: Any) -> Any:
 def _baseline_recorded() -> Commands:
     yield from perform(
         "baseline_recorded",
-        lambda session: session.snapshot.baseline is None,
+        lambda session: session.view.snapshot().baseline is None,
         lambda session: _passes(session) and baseline.is_outdated(session),
         baseline.record,
     )
@@ -200,39 +199,32 @@ def stale_locks_removed(**pyinfra_arguments: Any) -> Any:
 
 @operation()
 def _stale_locks_removed() -> Commands:
-    def has_work(session: NodeSession) -> bool:
-        return bool(_locks_to_remove(session))
-
-    yield from perform("stale_locks_removed", has_work, has_work, _remove_locks)
+    yield from perform("stale_locks_removed", _locks_to_remove, _locks_to_remove, _remove_locks)
 
 
 def _locks_to_remove(session: NodeSession) -> list[str]:
-    locks = session.snapshot.extension_locks if session.settings.remove_stale_locks else ()
+    locks = session.view.snapshot().extension_locks if session.settings.remove_stale_locks else ()
     return [lock.path for lock in locks if lock.removable]
 
 
 def _plan_lock_removal(session: NodeSession) -> None:
     actions = tuple(f"remove {path}" for path in _locks_to_remove(session))
     if actions:
-        session.plan.append(
-            PlannedChange(
-                fix="extension-locks",
-                summary="remove stale extension locks",
-                declared=True,
-                cost="none",
-                reboot=False,
-                actions=actions,
-                notes=("A rollback does not bring them back.",),
-                files={},
-            )
+        planned = PlannedChange(
+            fix="extension-locks",
+            summary="remove stale extension locks",
+            declared=True,
+            actions=actions,
+            notes=("A rollback does not bring them back.",),
         )
+        session.result.add_to_plan(planned)
 
 
 def _remove_locks(session: NodeSession) -> None:
     """No job can be using one, so this needs neither a drain nor a turn."""
     session.check_interrupt()
-    session.add_finding(*extension_locks.remove_stale(session.client, session.snapshot))
-    session.probe()
+    session.result.add_findings(*extension_locks.remove_stale(session.client, session.view.snapshot()))
+    session.view.probe()
 
 
 def verified(must_pass: bool = True, **pyinfra_arguments: Any) -> Any:
@@ -250,7 +242,7 @@ def _verified(must_pass: bool) -> Commands:
     notice_other_operations(fleet, host)
     with fleet.working_on(session):
         converge.verify_at_end(session)
-    if session.incomplete or (must_pass and node_result(session) != "pass"):
+    if session.result.incomplete or (must_pass and node_result(session) != "pass"):
         yield FunctionCommand(_fail, (), {})
 
 

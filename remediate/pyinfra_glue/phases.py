@@ -11,7 +11,7 @@ from remediate.engine.session import NodeSession
 from remediate.pyinfra_glue.fleet import Fleet, Mode
 from remediate.pyinfra_glue.patches import fleet_of
 
-Question = Callable[[NodeSession], bool]
+Action = Callable[[NodeSession], object]
 
 
 def current_fleet_and_host() -> tuple[Fleet, Host]:
@@ -19,28 +19,29 @@ def current_fleet_and_host() -> tuple[Fleet, Host]:
     return fleet_of(ctx_state.get()), host
 
 
-def declare(preview: Callable[[NodeSession], object], mode: Mode = "verify") -> None:
+def declare(preview: Action, mode: Mode = "verify") -> None:
     """While the deploy file loads, which is the only pass that every dry run has."""
     fleet, host = current_fleet_and_host()
     fleet.modes.add(mode)
     session = fleet.ensure_probed(host)
-    if fleet.dry and not session.ended:
+    if fleet.dry and not session.result.incomplete:
         with session.catch_errors():
             preview(session)
 
 
-def perform(
-    operation: str, likely: Question, has_work: Question, work: Callable[[NodeSession], object]
-) -> Iterator[FunctionCommand]:
-    """An operation's body. It yields only where there is work, so that a healthy node shows "No changes"."""
+def perform(operation: str, likely: Action, find_work: Action, work: Action) -> Iterator[FunctionCommand]:
+    """Yield `work` if `find_work` finds any, so that a healthy node shows "No changes".
+
+    pyinfra's first pass only lists changes, so there `likely` answers instead, without measuring.
+    """
     fleet, host = current_fleet_and_host()
     session = fleet.ensure_probed(host)
-    if session.ended:
+    if session.result.incomplete:
         return
 
     def run(state: State, host: Host) -> None:
         with fleet.working_on(session):
-            fleet.prepare_to_change(session)
+            fleet.check_listed_once(session)
             work(session)
 
     needed = False
@@ -50,7 +51,7 @@ def perform(
                 notice_other_operations(fleet, host)
                 kind = drain.kind_of(session, operation)
                 in_rollout.enter_context(session.rollout.candidate(session.name, kind))
-            needed = has_work(session) if fleet.state.is_executing else likely(session)
+            needed = bool(find_work(session) if fleet.state.is_executing else likely(session))
         if needed:
             yield FunctionCommand(run, (), {})
 
@@ -58,6 +59,6 @@ def perform(
 def notice_other_operations(fleet: Fleet, host: Host) -> None:
     """Someone else's operation may have changed the node since we last looked."""
     done = fleet.state.get_results_for_host(host).ops
-    if done != fleet.operations_seen[host] and not fleet.sessions[host].ended:
-        fleet.sessions[host].invalidate()
+    if done != fleet.operations_seen[host] and not fleet.sessions[host].result.incomplete:
+        fleet.sessions[host].view.invalidate()
     fleet.operations_seen[host] = done + 1

@@ -5,11 +5,11 @@ from typing import Literal
 from pydantic import ConfigDict, Field
 
 from remediate.model.findings import Finding
+from remediate.model.journal import Attempt
 from remediate.model.pci import IommuMode, PciDevice
 from remediate.model.record import Record
 from remediate.model.verification import Result, Verification
 from remediate.planning.plan import PlannedChange
-from remediate.planning.search import Attempt
 
 Outcome = Literal[
     "unchanged",

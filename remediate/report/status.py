@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Literal, get_args
 
-from remediate.model.findings import SEVERITIES, Finding
+from remediate.model.findings import Finding, gravest_first
 from remediate.model.verification import Result, Verification
 from remediate.report.hostlist import natural
 from remediate.report.model import NodeReport, Outcome, Report
@@ -36,7 +36,7 @@ def open_findings(node: NodeReport) -> list[Finding]:
             cause=result.cause, evidence=result.summary, next_step=result.next_step, severity="warning"
         )
         found.insert(0, reason)
-    return sorted(found, key=lambda finding: SEVERITIES.index(finding.severity))
+    return gravest_first(found)
 
 
 def main_finding(node: NodeReport) -> Finding | None:

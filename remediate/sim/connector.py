@@ -10,10 +10,7 @@ from pyinfra.api.exceptions import ConnectError, InventoryError
 from pyinfra.connectors.base import BaseConnector
 from pyinfra.connectors.util import CommandOutput, OutputLine
 
-from remediate.pyinfra_glue import hook
-
 # Every pyinfra run imports this module, so the rest of the package is imported only when needed.
-hook.join_if_ours()
 
 
 class SimConnector(BaseConnector):

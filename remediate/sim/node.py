@@ -1,12 +1,11 @@
 """One simulated node: a folder with its files, and the hardware that boots from them."""
 
 import ast
-import json
 import re
 import time
 from pathlib import Path
 
-from remediate.agent import guard, main
+from remediate.agent import bundle, guard, main
 from remediate.engine.agent_client import Unreachable
 from remediate.sim import kernel
 from remediate.sim.computer import Computer, kernel_args_in
@@ -129,9 +128,7 @@ class SimNode(Computer):
         program = re.search(r"StringIO\((.*)\)", script or "")
         if not program:
             return None
-        return guard.watch(
-            SimSystem(self), json.loads(ast.literal_eval(program.group(1)).splitlines()[-1])["argument"]
-        )
+        return guard.watch(SimSystem(self), bundle.argument_of(ast.literal_eval(program.group(1))))
 
     def reconnect(self) -> None:
         if self.reboot_asked:
@@ -141,5 +138,4 @@ class SimNode(Computer):
 
     def exchange(self, program: str, timeout: float) -> tuple[str, str]:
         self.reconnect()
-        call = json.loads(program.rstrip("\n").rpartition("\n")[2])
-        return main.reply_to(SimSystem(self), call["argument"]), ""
+        return main.reply_to(SimSystem(self), bundle.argument_of(program)), ""

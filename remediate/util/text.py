@@ -1,6 +1,7 @@
 """Text from nodes is data: it must not steer a terminal, or make a file ill-formed."""
 
 import re
+from collections.abc import Iterable
 
 # Controls, the marks that reorder text, and what UTF-8 or XML cannot hold.
 _CONTROLS = re.compile(
@@ -16,4 +17,11 @@ def printable(text: str, keep_newlines: bool = False) -> str:
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
+    return f"1 {noun}" if number == 1 else f"{number} {noun}s"
+
+
+def listed(texts: Iterable[str], most: int = 8, separator: str = ", ") -> str:
+    """Join the first few, and count the rest."""
+    items = list(texts)
+    named = separator.join(items[:most])
+    return f"{named} and {len(items) - most} more" if len(items) > most else named

@@ -72,7 +72,7 @@ def states(system):
 
 
 def removed(system, *paths):
-    locks = extension_locks.remove(system, list(paths))["extension_locks"]
+    locks = extension_locks.remove(system, {"paths": list(paths)})
     return [lock["path"] for lock in locks if lock.get("removed")]
 
 

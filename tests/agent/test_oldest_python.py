@@ -6,6 +6,7 @@ import pytest
 
 from remediate.agent import bundle
 from remediate.engine.agent_client import AgentClient
+from remediate.model.journal import NewEntry
 from remediate.model.steps import Write
 from tests.harness import ROOT, contents
 
@@ -53,22 +54,15 @@ def test_the_probe_reads_a_node(make_node):
 def test_a_change_is_applied_and_undone(tmp_path):
     (tmp_path / "var/lib").mkdir(parents=True)
     (tmp_path / "file").write_text("a\n")
-    before, node, lease = (
-        contents(tmp_path),
-        AgentClient(OldPython(tmp_path)),
-        {"owner": "me", "lease_seconds": 60},
-    )
-    node.request("lease", lease)
-    step = Write(path="/file", content="a\nours\n", merge="lines").model_dump()
-    node.request("apply", {**lease, "change": {"run": "r", "steps": [step]}})
+    before, client = contents(tmp_path), AgentClient(OldPython(tmp_path), "me")
+    client.lease()
+    step = Write(path="/file", content="a\nours\n", merge="lines")
+    client.apply(NewEntry(run="r", fix="test", summary=""), [step], {})
     (tmp_path / "file").write_text("a\nours\ntheirs\n")
-    node.request("undo", {**lease, "id": "r.1", "cleanup_steps": []})
+    client.undo("r.1", [])
     assert contents(tmp_path) == {**before, "/file": (before["/file"][0], b"a\ntheirs\n")}
 
 
 def test_a_site_command_verifies(tmp_path):
-    results = [
-        AgentClient(OldPython(tmp_path)).request("verify", {"site_command": c})["result"]
-        for c in ("true", "false")
-    ]
+    results = [AgentClient(OldPython(tmp_path)).verify({"site_command": c}).result for c in ("true", "false")]
     assert results == ["pass", "fail"]

@@ -28,7 +28,7 @@ class Bare(System):
 
 
 def test_what_cannot_be_read_is_unknown_with_the_reason(tmp_path):
-    snapshot = Snapshot.model_validate(probe(Bare(str(tmp_path))))
+    snapshot = Snapshot.model_validate(probe(Bare(str(tmp_path)), {"nvml_seconds": 1}))
     assert (snapshot.iommu_mode(), snapshot.cpu.vendor, snapshot.board.title) == ("unknown",) * 3
     assert {"board", "cpu", "distribution", "devices", "kernel_log", "nvml"} <= set(snapshot.unknown)
 

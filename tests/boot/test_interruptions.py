@@ -15,6 +15,7 @@ import pytest
 from remediate.agent import journal, lease
 from remediate.boot.guard import ordinary
 from remediate.engine.agent_client import Unreachable
+from remediate.planning.progress import Progress
 from remediate.sim.disk import Disk
 from remediate.sim.loaders.base import ROOT_ARGUMENT
 from remediate.sim.node import SimNode
@@ -119,7 +120,7 @@ def assert_bootable(node, scratch):
 
 def is_reached(node):
     progress = snapshot_of(node).journal.progress
-    return not progress or progress["candidate"]["reached"]
+    return not progress or Progress.of(progress).candidate.reached
 
 
 def assert_settled(node):

@@ -31,7 +31,7 @@ def node(make_node):
     node = make_node(BROKEN)
     fix(node, driver="hold")
     session = session_for(node)
-    session.measured()
+    session.ensure_verified()
     baseline.record(session)
     return node
 

@@ -70,9 +70,9 @@ def test_a_node_that_differs_from_its_siblings_is_pointed_out(tmp_path):
 def test_two_siblings_are_compared_too_and_bandwidth_counts(make_node):
     sessions = [session_for(make_node(HEALTHY, bios=bios)) for bios in ("1", "2")]
     for session, speed in zip(sessions, (24.0, 6.0), strict=True):
-        session.probe()
+        session.view.probe()
         pair = {"source": 0, "destination": 1, "status": "ok", "gb_per_s": speed}
-        session.verification = Verification(result="pass", summary="", pairs=[pair])
+        session.view.update_verification(Verification(result="pass", summary="", pairs=[pair]))
     fast, slow = ([finding.evidence for finding in found] for _, found in sibling_differences(sessions))
     assert fast == ["BIOS is 1, and 2 on 1 of its 1 siblings"]
     assert "6.0 GB/s" in slow[1]

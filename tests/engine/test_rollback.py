@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from remediate.agent import journal, lease
 from remediate.engine.rollback import resolve
 from remediate.model.findings import Refused
+from remediate.model.journal import Notes
 from tests.boot.nodes import WITH_TRIAL
 from tests.harness import causes, contents, declare, finding, fix, roll_back, session_for, snapshot_of
 
@@ -127,9 +128,9 @@ def test_a_second_controller_is_kept_out_until_the_lease_lapses(make_node):
 
         node.seconds_passed += 301
         assert fix(node).outcome == "repaired"
-        with first.contained():
-            first.record(progress=None)
-        assert "took this node over" in first.findings[0].evidence
+        with first.catch_errors():
+            first.record(Notes(progress=None))
+        assert "took this node over" in first.result.findings[0].evidence
 
 
 def test_the_lease_of_a_dead_controller_on_this_machine_is_taken_at_once(make_node):

@@ -8,6 +8,7 @@ import pytest
 from remediate.agent.packages.manager import KEPT
 from remediate.engine import converge
 from remediate.engine.config import parse_settings
+from remediate.fixes.base import FixContext
 from remediate.fixes.driver_pin import DriverPinned
 from remediate.planning import plan
 from remediate.planning.plan import Goal
@@ -48,7 +49,7 @@ def summary(report):
 
 
 def audit(node, driver):
-    return plan.propose([DriverPinned(driver)], harness.snapshot_of(node), parse_settings({}))
+    return plan.propose([DriverPinned(driver)], FixContext(harness.snapshot_of(node), parse_settings({})))
 
 
 def test_a_hold_covers_all_but_the_container_toolkit_and_is_rolled_back(node_with):
@@ -225,7 +226,7 @@ def test_the_plan_names_the_packages_and_the_missing_fallback_and_writes_nothing
     before = harness.contents(node.disk.root, skip=())
     session = harness.session_for(node)
     converge.preview(session, Goal("driver_pinned", [DriverPinned("550")]))
-    (planned,) = session.plan
+    (planned,) = session.result.plan
     assert planned.reboot
     assert "No one-shot boot covers a driver swap" in planned.notes[0]
     assert "550.127.05" in planned.actions[0]

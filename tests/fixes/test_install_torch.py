@@ -8,7 +8,7 @@ import pytest
 from remediate.agent.journal import PATH as JOURNAL
 from remediate.agent.process import Completed
 from remediate.agent.system import System
-from remediate.fixes import declared, install_torch
+from remediate.fixes import declared
 from remediate.fixes.install_torch import ENVIRONMENT, FOLDER
 from remediate.planning.plan import Goal
 from remediate.sim.system import SimSystem
@@ -77,7 +77,6 @@ def test_a_tool_that_repeats_the_index_does_not_leak_it(make_node, monkeypatch, 
 
     route_installation(monkeypatch, complain)
     session = session_for(node, **INSTALL, torch_index=index)
-    session.client.secrets = install_torch.secrets(session.settings)
     report = reach(session, Goal("install", declared.verifier(session.settings)))
     assert "could not fetch https://" in finding(report, "nothing-helped").evidence
     assert "hunter2" not in repr([journals, node.disk.read(JOURNAL), report, capsys.readouterr()])

@@ -119,7 +119,7 @@ def test_a_profile_that_a_users_file_defeats_is_not_kept(make_node):
     node = make_node("nccl-hang", files={"/root/.nccl.conf": "NCCL_P2P_DISABLE=0\n"})
     session = session_for(node, **TORCH)
     converge.converge(session, Goal("nccl", ladder=[BestNcclProfile()], rule_out_reboot=False))
-    assert (session.outcome, session.verification.result) == ("rolled-back", "fail")
+    assert (session.result.outcome, session.view.verification.result) == ("rolled-back", "fail")
     assert node.disk.read(CONF) is None
 
 

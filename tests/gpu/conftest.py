@@ -10,7 +10,6 @@ import pytest
 
 from remediate.cli.local import this_machine
 from remediate.model.settings import Settings
-from remediate.model.verification import Verification
 from remediate.offline.redact import redacted
 from remediate.planning import verify_policy
 
@@ -69,7 +68,7 @@ def verify(request, snapshot, idle, record):
             "env": {**(SHARED if shared else {}), **(env or {})},
             **options,
         }
-        result = this_machine().fetch(Verification, "verify", asked)
+        result = this_machine().verify(asked)
         record["verifications"][request.node.name] = {
             "ranks": ranks,
             "stand_in": "the ranks share one GPU, so there is no peer traffic" if shared else None,

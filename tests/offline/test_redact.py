@@ -5,11 +5,11 @@ import re
 
 import pytest
 
-from remediate.cli.plan import OfflinePlan
 from remediate.model.extension_locks import ExtensionLock
 from remediate.model.settings import Settings
 from remediate.model.snapshot import Board, Snapshot
 from remediate.offline.files import parse_snapshot
+from remediate.offline.plan import plan_offline
 from remediate.offline.redact import redacted
 from remediate.offline.redact.scrubber import Scrubber
 from remediate.sim.catalogue import MACHINES
@@ -23,7 +23,7 @@ DECLARING = Settings(iommu="passthrough", acs="direct", nccl_profile="no-p2p", a
 
 
 def offline_plan(snapshot, settings):
-    findings, changes = OfflinePlan(snapshot, settings, from_lspci=False).work_out()
+    findings, changes = plan_offline(snapshot, settings, from_lspci=False)
     # A loader's entries are named for the machine's id.
     unnamed = re.compile(r"[0-9a-f]{32}|redacted\d+")
     return (

@@ -130,7 +130,7 @@ def test_a_dry_run_finds_the_newest_of_a_branch_and_writes_nothing(node_with, di
     before = harness.contents(node.disk.root, skip=())
     session = harness.session_for(node)
     converge.preview(session, Goal("driver_pinned", [DriverPinned("550")]))
-    (planned,) = session.plan
+    (planned,) = session.result.plan
     assert planned.summary == "install driver 550.127.05 in place of 535.183.01, and hold it"
     assert "libnvidia-gpucomp" in planned.actions[0]
     after = harness.contents(node.disk.root, skip=())

@@ -128,7 +128,7 @@ def test_a_baseline_opens_whole_and_shows_drift(restore):
         node.reboot()
         session = session_for(node)
         baseline.audit(session)
-        return [found.evidence for found in session.findings]
+        return [found.evidence for found in session.result.findings]
 
     assert drift() == []
     node.alter(bios="2.0")

@@ -9,7 +9,7 @@ from junitparser import JUnitXml
 from prometheus_client.parser import text_string_to_metric_families
 
 from remediate.engine.baseline import Baseline
-from remediate.model.snapshot import JournalEntry
+from remediate.model.journal import JournalEntry
 from remediate.report import files, junit, page, prometheus
 from remediate.report.model import Report
 from remediate.util.text import printable

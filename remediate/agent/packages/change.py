@@ -1,21 +1,22 @@
 """The write gate's `packages` step: a transaction, perhaps empty, then holds, then a look at the modules.
 
-The order is described in remediate/packages/survey.py. What the inverse needs is journalled as `found`.
+Its `order` is a PackageRequest of remediate/packages/swap_plan.py.
+What the inverse needs is journalled as `found`.
 """
 
 from __future__ import annotations
 
-from typing import Any, Dict
+from typing import Any
 
 from ..errors import AgentError, Conflict
 from ..journal import Journal
+from ..protocol import Step
 from ..system import System
 from . import modules, naming
 from .manager import KEPT, Manager, Transaction, versions, without
 from .naming import Package
 from .registry import manager_for
 
-Step = Dict[str, Any]
 FABRIC_SERVICE = "nvidia-fabricmanager"
 
 

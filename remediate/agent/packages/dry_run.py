@@ -1,10 +1,11 @@
-"""Work out a driver swap, changing nothing. remediate/packages/survey.py describes the result."""
+"""Work out a driver swap, changing nothing. remediate/packages/swap_plan.py describes the result."""
 
 from __future__ import annotations
 
 from typing import Any, Sequence
 
 from ..errors import AgentError
+from ..protocol import SwapRequest
 from ..system import System
 from . import choice, naming
 from .manager import Manager, Transaction, Unresolvable, without
@@ -15,22 +16,16 @@ LOCK_PLUGIN = "python3-dnf-plugin-versionlock"
 RELEASES_TRIED = 4
 
 
-def plan_swap(system: System, manager: str, **request: Any) -> dict[str, Any]:
+def plan_swap(system: System, request: SwapRequest) -> dict[str, Any]:
     try:
-        with manager_for(system, manager) as tool:
-            return _plan_swap(tool, **request)
+        with manager_for(system, request["manager"]) as manager:
+            return _plan_swap(manager, request)
     except AgentError as error:
         return {"error": str(error)}
 
 
-def _plan_swap(
-    manager: Manager,
-    declared: str | None,
-    kernels: list[str],
-    lock_plugin: bool,
-    open_modules: bool,
-    nvswitch: bool,
-) -> dict[str, Any]:
+def _plan_swap(manager: Manager, request: SwapRequest) -> dict[str, Any]:
+    declared, lock_plugin = request["declared"], request["lock_plugin"]
     installed = manager.installed()
     unfinished = [package.key for package in installed if package.broken]
     if unfinished:
@@ -49,9 +44,9 @@ def _plan_swap(
     for release in candidates[:RELEASES_TRIED]:
         try:
             if current:
-                chosen = choice.choose(installed, offers, release, kernels)
+                chosen = choice.choose(installed, offers, release, request["kernels"])
             else:
-                chosen = choice.first_driver(offers, release, open_modules, nvswitch)
+                chosen = choice.first_driver(offers, release, request["open_modules"], request["nvswitch"])
             transaction = _resolve(
                 manager, chosen._replace(wanted=chosen.wanted + plugin), installed, release
             )

@@ -1,4 +1,4 @@
-"""Read a node's whole state in one go, changing nothing. remediate/snapshot.py describes the result."""
+"""Read a node's whole state at once, changing nothing. remediate/model/snapshot.py describes the result."""
 
 from __future__ import annotations
 
@@ -7,18 +7,19 @@ from typing import Any, Callable
 from .. import extension_locks, lease
 from ..errors import JournalDamaged
 from ..journal import FOLDER, Journal
+from ..protocol import ProbeRequest
 from ..system import System
 from . import activity, boot, host, nccl, network, nvidia, packages, pci, virtualization
 
 
-def probe(system: System, nvml_seconds: float = 15) -> dict[str, Any]:
+def probe(system: System, request: ProbeRequest) -> dict[str, Any]:
     unknown: dict[str, str] = {}
     snapshot: dict[str, Any] = {"unknown": unknown}
     readers: dict[str, Callable[[], dict[str, Any]]] = {
         "host": lambda: host.read(system, unknown),
         "devices": lambda: pci.read(system, unknown),
         "kernel_log": lambda: host.kernel_log(system, unknown),
-        "driver": lambda: nvidia.read(system, snapshot, nvml_seconds),
+        "driver": lambda: nvidia.read(system, snapshot, request["nvml_seconds"]),
         "virtualization": lambda: virtualization.read(system),
         "activity": lambda: activity.read(system),
         "network": lambda: network.read(system),

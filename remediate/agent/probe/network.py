@@ -1,21 +1,26 @@
-"""The lifeline: the subnets and the SSH port by which this node is reached."""
+"""The management network: the subnets and the SSH port by which this node is reached."""
 
 from __future__ import annotations
 
 import ipaddress
 import sys
-from typing import Any
+from typing import Any, Sequence, TypedDict
 
 from ..system import System
 
 LISTENING = "0A"
 
 
+class ManagementNetwork(TypedDict):
+    subnets: Sequence[str]
+    port: int | None
+
+
 def read(system: System) -> dict[str, Any]:
     return {"interfaces": system.listdir("/sys/class/net"), "lifeline": _management_network(system)}
 
 
-def still_works(system: System, network: dict[str, Any]) -> bool:
+def still_works(system: System, network: ManagementNetwork) -> bool:
     """Interfaces may be renamed and leases may change, so subnets are what is compared."""
     if network["port"] and network["port"] not in _listening_ports(system):
         return False
@@ -23,7 +28,7 @@ def still_works(system: System, network: dict[str, Any]) -> bool:
     return not network["subnets"] or bool(live & set(network["subnets"]))
 
 
-def _management_network(system: System) -> dict[str, Any]:
+def _management_network(system: System) -> ManagementNetwork:
     subnets = [(subnet, name) for subnet, name in _subnets(system) if _carries_traffic(system, name)]
     connection = system.ssh_connection().split()
     port, ours = None, []

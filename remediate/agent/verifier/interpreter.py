@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from ..errors import AgentError
 from ..process import Account
+from ..protocol import InterpreterRequest
 from ..system import System
 from . import installations, ownership
 from .installations import Installation
@@ -23,11 +24,9 @@ class Interpreter(NamedTuple):
     installation: Installation | None
 
 
-def find_interpreter(
-    system: System, python: str | list[str] | None = None, user: str | None = None
-) -> dict[str, Any] | None:
-    """What `verify` would run, without starting it. A named `python` may come without a torch version."""
-    chosen = choose(system, python, user)
+def find_interpreter(system: System, request: InterpreterRequest) -> dict[str, Any] | None:
+    """Say what `verify` would run, without starting it. A named `python` may have no known torch version."""
+    chosen = choose(system, request.get("python"), request.get("user"))
     if chosen is None:
         return None
     found = chosen.installation

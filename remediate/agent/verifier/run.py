@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import shlex
-from typing import Any
+from typing import Any, Sequence
 
 from .. import bundle
+from ..causes import Cause
 from ..errors import AgentError
+from ..protocol import Gpu, VerifyRequest
 from ..system import System
-from . import interpreter, plan, protocol, site_command, supervisor, verdict
+from . import events, interpreter, plan, site_command, supervisor, verdict
 
 # With the time that the worker spends on other pairs afterwards, a hang is reported within 20 s.
 STALL_SECONDS = 10.0
@@ -16,23 +18,19 @@ STARTUP_SECONDS = 300.0
 SITE_COMMAND_SECONDS = 600.0
 
 
-def verify(system: System, request: dict[str, Any]) -> dict[str, Any]:
+def verify(system: System, request: VerifyRequest) -> dict[str, Any]:
     """Run the checks of `request`, whose keys docs/verification.md lists."""
     began = system.now()
     gpus = request.get("gpus") or []
     present = max(request.get("gpus_present") or 0, len(gpus))
-    if request.get("site_command"):
+    command = request.get("site_command")
+    if command:
         seconds = request.get("site_command_seconds") or SITE_COMMAND_SECONDS
-        result = site_command.run(system, request["site_command"], seconds, len(gpus))
+        result = site_command.run(system, command, seconds, len(gpus))
         account = system.account(system.uid)
         result.update(gpus_present=present, user=account.name if account else None)
         result["gpus"] = [
-            {
-                "index": index,
-                "name": gpu.get("name") or "",
-                "address": gpu["address"],
-                "uuid": gpu.get("uuid"),
-            }
+            {"index": index, "name": gpu.get("name", ""), "address": gpu["address"], "uuid": gpu.get("uuid")}
             for index, gpu in enumerate(gpus)
         ]
     else:
@@ -41,11 +39,11 @@ def verify(system: System, request: dict[str, Any]) -> dict[str, Any]:
 
 
 def _verify_with_torch(
-    system: System, request: dict[str, Any], gpus: list[dict[str, Any]], present: int
+    system: System, request: VerifyRequest, gpus: list[Gpu], present: int
 ) -> dict[str, Any]:
     checks = _checks(request.get("checks") or plan.CHECKS)
 
-    def not_run(cause: str, text: str) -> dict[str, Any]:
+    def not_run(cause: Cause, text: str) -> dict[str, Any]:
         transcript = supervisor.Transcript()
         transcript.obstacles.append((cause, text))
         return verdict.judge(transcript, checks, gpus, present)
@@ -68,10 +66,10 @@ def _verify_with_torch(
         return not_run("no-torch", f"{named} was not found" if named else "no Python with torch was found")
 
     env = {name: str(value) for name, value in (request.get("env") or {}).items()}
-    job: dict[str, Any] = {
+    job: events.Job = {
         "checks": checks,
         "gpus": gpus,
-        "env": env,  # here too, since a container launcher may drop its own environment
+        "env": env,
         "stall_seconds": request.get("stall_seconds") or STALL_SECONDS,
         "startup_seconds": request.get("startup_seconds") or STARTUP_SECONDS,
     }
@@ -80,7 +78,7 @@ def _verify_with_torch(
             [*chosen.argv, "-c", bundle.BOOTSTRAP],
             chosen.account,
             {**chosen.env, **env},
-            bundle.program(protocol.WORKER_ENTRY, job),
+            bundle.program(events.WORKER_ENTRY, job),
             chosen.cwd,
         )
     except OSError as error:
@@ -92,7 +90,7 @@ def _verify_with_torch(
     return {**result, "runner": shlex.join(chosen.argv), "user": chosen.account.name}
 
 
-def _checks(names: list[str] | tuple[str, ...]) -> list[str]:
+def _checks(names: Sequence[str]) -> list[str]:
     for name in names:
         if name not in plan.CHECKS:
             raise AgentError(f"there is no check named {name!r}; choose from {', '.join(plan.CHECKS)}")

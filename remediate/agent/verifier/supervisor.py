@@ -5,8 +5,9 @@ from __future__ import annotations
 import time
 from typing import Any
 
+from ..causes import Cause
 from ..process import Child
-from . import causes, protocol
+from . import events, obstacles
 
 # The worker times its own children and speaks while it waits, so this only catches a frozen worker.
 SILENCE_MARGIN_SECONDS = 5.0
@@ -20,7 +21,7 @@ class Transcript:
         self.facts: dict[str, Any] = {}
         self.gpus: list[dict[str, Any]] = []
         self.results: dict[int, dict[str, Any]] = {}
-        self.obstacles: list[tuple[str, str]] = []
+        self.obstacles: list[tuple[Cause, str]] = []
         self.warnings: list[str] = []
         self.running: int | None = None
         self.wedged = False
@@ -64,7 +65,7 @@ def follow(child: Child, startup_seconds: float, stall_seconds: float) -> Transc
         transcript.obstacles.append(("check-not-run", "the verifier froze between checks"))
     else:
         # It never touches a GPU itself, so its death says nothing of them.
-        cause = causes.named_cause(ending) or ("check-not-run" if transcript.facts else "no-torch")
+        cause = obstacles.named_cause(ending) or ("check-not-run" if transcript.facts else "no-torch")
         transcript.obstacles.append((cause, f"the verifier ended early ({ending})"))
     return transcript
 
@@ -76,7 +77,7 @@ def _listen(child: Child, transcript: Transcript, startup_seconds: float, stall_
         line = child.read_line(deadline - time.monotonic())
         if not line:
             return line is None
-        event = protocol.decode(line)
+        event = events.decode(line)
         if event:
             transcript.record(event)
             deadline = time.monotonic() + stall_seconds + SILENCE_MARGIN_SECONDS

@@ -5,7 +5,9 @@ from __future__ import annotations
 import itertools
 from typing import Any, Dict, Sequence, Tuple
 
-from . import causes, plan
+from ..causes import Cause
+from ..protocol import Gpu
+from . import obstacles, plan
 from .supervisor import Transcript
 
 Finished = Tuple[plan.Task, Dict[str, Any]]
@@ -16,7 +18,7 @@ WEDGED_WARNING = "A test process could not be killed: the GPUs may need a reboot
 
 
 def judge(
-    transcript: Transcript, checks: Sequence[str], wanted: Sequence[dict[str, Any]], gpus_present: int
+    transcript: Transcript, checks: Sequence[str], wanted: Sequence[Gpu], gpus_present: int
 ) -> dict[str, Any]:
     """`wanted` is the request's GPUs; where it is empty, torch's own list stands."""
     indexes = [gpu["index"] for gpu in transcript.gpus]
@@ -45,8 +47,13 @@ def judge(
     }
 
 
-def unverified(cause: str, summary: str) -> dict[str, Any]:
-    return {"result": "unverified", "summary": summary, "cause": cause, "next_step": causes.NEXT_STEPS[cause]}
+def unverified(cause: Cause, summary: str) -> dict[str, Any]:
+    return {
+        "result": "unverified",
+        "summary": summary,
+        "cause": cause,
+        "next_step": obstacles.NEXT_STEPS[cause],
+    }
 
 
 def _worst(finished: list[Finished]) -> Finished:

@@ -27,7 +27,7 @@ class Entry(Record):
     model_config = ConfigDict(extra="forbid")
 
 
-class Cause(Entry):
+class CauseEntry(Entry):
     blames: Literal["node", "setup", "job", "nothing"]
     title: str
     next_step: str
@@ -58,7 +58,7 @@ class Signature(Entry):
 
 
 class Catalogue(Record):
-    causes: dict[str, Cause]
+    causes: dict[str, CauseEntry]
     signatures: tuple[Signature, ...]
 
     @property

@@ -1,9 +1,9 @@
 """The answer, as `--json` prints it."""
 
 from collections.abc import Iterable
-from typing import Literal
+from typing import Literal, cast
 
-from remediate.model.findings import Finding, Severity
+from remediate.model.findings import Cause, Finding, Severity
 from remediate.model.record import Record
 from remediate.offline.explain import narrowing, ranking
 from remediate.offline.explain.catalogue import Catalogue
@@ -105,7 +105,7 @@ def _finding(suspect: Suspect, catalogue: Catalogue) -> LogFinding:
     cause, confidence = catalogue.causes[suspect.cause], _confidence(suspect)
     reason, lines = " ".join(map(_sentence, suspect.reasons)), _quotes(suspect.lines)
     return LogFinding(
-        cause=suspect.cause,
+        cause=cast(Cause, suspect.cause),  # a test holds causes.toml to the list
         title=cause.title,
         confidence=confidence,
         severity=SEVERITIES[confidence],

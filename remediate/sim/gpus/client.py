@@ -1,7 +1,6 @@
 """The controller's side of the fork server. It takes no lock, so greenlets and threads are both safe."""
 
 import atexit
-import json
 import os
 import pathlib
 import pickle
@@ -10,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 
+from remediate.agent import bundle
 from remediate.agent.process import ERROR_TAIL, Completed
 from remediate.sim.gpus.rig import Rig
 
@@ -97,7 +97,7 @@ def start_worker(stdin: str, env: dict[str, str], rig: Rig) -> Worker:
         # Published first: launching lets other greenlets run, and their requests can queue meanwhile.
         server = _server = _Server()
         server.launch()
-    job = json.loads(stdin.rstrip().rpartition("\n")[2])["argument"]
+    job = bundle.argument_of(stdin)
     settings = {name: value for name, value in env.items() if name.startswith(_NODE_SETTINGS)}
     ours, theirs = socket.socketpair()
     with theirs:

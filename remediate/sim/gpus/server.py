@@ -10,6 +10,7 @@ from typing import NoReturn
 
 import torch
 
+from remediate.agent.verifier.events import Job
 from remediate.agent.verifier.worker import main, training
 from remediate.agent.verifier.worker.channel import Channel
 from remediate.sim.gpus.devices import SimulatedDevices
@@ -41,7 +42,7 @@ def serve() -> NoReturn:
     os._exit(0)
 
 
-def _work(line: socket.socket, job: dict[str, object], env: dict[str, str], rig: Rig) -> NoReturn:
+def _work(line: socket.socket, job: Job, env: dict[str, str], rig: Rig) -> NoReturn:
     try:
         os.environ.update(env)
         main.serve(job, Channel(line.fileno()), SimulatedDevices(rig))

@@ -59,7 +59,7 @@ class AgentClient(System):
         self.put(f"{prefix}/lib/{library}/torch/version.py", text)
 
     def chosen(self, python=None, user=None):
-        found = find_interpreter(self, python, user)
+        found = find_interpreter(self, {"python": python, "user": user})
         return found and (found["argv"][0], found["user"])
 
 
@@ -83,7 +83,7 @@ def test_the_systems_own_torch_is_found_without_reading_homes(node):
     node.install("/usr", library="python3/dist-packages", name="python3")
     node.install("/home/bob/venv")
     expected = {"argv": ["/usr/bin/python3"], "user": "root", "torch_version": "2.4.0", "cuda": "12.4"}
-    assert (find_interpreter(node, None, None), node.homes_read) == (expected, [])
+    assert (find_interpreter(node, {}), node.homes_read) == (expected, [])
 
 
 @pytest.mark.parametrize("prefix", ["/opt/conda", "/opt/conda/envs/train", "/opt/app/.venv", "/srv/ml/venv"])

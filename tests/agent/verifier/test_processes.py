@@ -11,7 +11,7 @@ import pytest
 from remediate.agent import process
 from remediate.agent.process import Child
 from remediate.agent.system import System
-from remediate.agent.verifier import protocol, site_command, supervisor, verify
+from remediate.agent.verifier import events, site_command, supervisor, verify
 from remediate.model.verification import Verification
 from tests.agent.verifier.rigs import not_ok, statuses
 
@@ -115,7 +115,7 @@ def test_settings_pass_a_launcher_that_drops_its_environment(tmp_path):
 
 def test_a_frozen_worker_that_cannot_be_killed_is_survived(monkeypatch):
     listed = [{"index": 0}, {"index": 1}]
-    said = protocol.encode("gpus", {"gpus": listed}) + protocol.encode("begin", {"task": 1})
+    said = events.encode("gpus", {"gpus": listed}) + events.encode("begin", {"task": 1})
     kill = Child.kill
     monkeypatch.setattr(Child, "kill", lambda self: kill(self) and False)
     monkeypatch.setattr(supervisor, "SILENCE_MARGIN_SECONDS", 0.2)

@@ -4,10 +4,9 @@ They run chrooted in the node's tree, with no network. Of this machine they see 
 overlay that puts every write in the tree; /etc and /var, with the package databases, are the node's.
 """
 
-import json
 import subprocess
 
-from remediate.agent import main
+from remediate.agent import bundle, main
 from remediate.agent.process import Completed
 from remediate.agent.system import SAFE_PATH
 from remediate.sim.node import SimNode
@@ -95,8 +94,7 @@ class RealToolsNode(SimNode):
 
     def exchange(self, program, timeout):
         self.reconnect()
-        call = json.loads(program.rstrip("\n").rpartition("\n")[2])
-        return main.reply_to(RealToolsSystem(self), call["argument"]), ""
+        return main.reply_to(RealToolsSystem(self), bundle.argument_of(program)), ""
 
     def run(self, *argv, env=None):
         private = ["unshare", "--mount", "--net", "--pid", "--fork", "--propagation", "private"]

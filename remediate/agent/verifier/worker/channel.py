@@ -9,7 +9,7 @@ import tempfile
 import threading
 from typing import Any, NoReturn
 
-from .. import protocol
+from .. import events
 
 
 class Channel:
@@ -27,7 +27,7 @@ class Channel:
         return self._scratch
 
     def send(self, kind: str, **fields: Any) -> None:
-        data = protocol.encode(kind, fields)
+        data = events.encode(kind, fields)
         try:
             while data:
                 data = data[os.write(self.descriptor, data) :]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any, Mapping, NamedTuple, Sequence
 
 from .devices import Devices
 
@@ -27,7 +27,7 @@ def open_gpus(devices: Devices, gpus: list[int]) -> dict[str, Any]:
     return {"free_bytes": [devices.open(gpu) for gpu in gpus]}
 
 
-def match(wanted: list[dict[str, Any]], seen: list[dict[str, Any]]) -> list[Gpu]:
+def match(wanted: Sequence[Mapping[str, Any]], seen: list[dict[str, Any]]) -> list[Gpu]:
     matched = []
     for number, gpu in enumerate(wanted or seen):
         ordinal = _ordinal(gpu, seen) if wanted else number
@@ -40,7 +40,7 @@ def match(wanted: list[dict[str, Any]], seen: list[dict[str, Any]]) -> list[Gpu]
     return matched
 
 
-def _ordinal(gpu: dict[str, Any], seen: list[dict[str, Any]]) -> int | None:
+def _ordinal(gpu: Mapping[str, Any], seen: list[dict[str, Any]]) -> int | None:
     for key in "uuid", "address":
         for ordinal, candidate in enumerate(seen):
             if gpu.get(key) and gpu[key].lower() == (candidate[key] or "").lower():

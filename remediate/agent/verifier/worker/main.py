@@ -5,16 +5,18 @@ from __future__ import annotations
 import ctypes
 import os
 import resource
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
+from ...causes import Cause
 from .. import installations
+from ..events import Job
 from .channel import Channel
 
 if TYPE_CHECKING:
     from .devices import Devices
 
 
-def main(job: dict[str, Any]) -> NoReturn:
+def main(job: Job) -> NoReturn:
     channel = Channel(os.dup(1))
     os.dup2(2, 1)
     os.environ.update(job["env"])
@@ -42,7 +44,7 @@ def main(job: dict[str, Any]) -> NoReturn:
     serve(job, channel, Devices())
 
 
-def serve(job: dict[str, Any], channel: Channel, devices: Devices) -> NoReturn:
+def serve(job: Job, channel: Channel, devices: Devices) -> NoReturn:
     from .runner import Runner
 
     # A crash is an expected result, and dumping a CUDA process takes long enough to look like a hang.
@@ -58,7 +60,7 @@ def serve(job: dict[str, Any], channel: Channel, devices: Devices) -> NoReturn:
     channel.leave()
 
 
-def _give_up(channel: Channel, cause: str, text: str) -> NoReturn:
+def _give_up(channel: Channel, cause: Cause, text: str) -> NoReturn:
     channel.send("obstacle", cause=cause, text=text)
     channel.send("done")
     channel.leave()

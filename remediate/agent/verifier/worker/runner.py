@@ -5,7 +5,9 @@ from __future__ import annotations
 import os
 from typing import Any, Callable
 
-from .. import causes, plan
+from ...causes import Cause
+from .. import obstacles, plan
+from ..events import Job
 from ..plan import Task
 from . import collectives, copies, discovery, training
 from .channel import Channel
@@ -34,13 +36,13 @@ _OPERATIONS: dict[str, Callable[..., dict[str, Any]]] = {
 class Obstacle(Exception):
     """Something that is no fault of peer-to-peer keeps the tasks that it `blocks` from running."""
 
-    def __init__(self, cause: str, text: str, blocks: Callable[[Task], bool] = lambda task: True) -> None:
+    def __init__(self, cause: Cause, text: str, blocks: Callable[[Task], bool] = lambda task: True) -> None:
         super().__init__(text)
         self.cause, self.text, self.blocks = cause, text, blocks
 
 
 class Runner:
-    def __init__(self, job: dict[str, Any], channel: Channel, devices: Devices) -> None:
+    def __init__(self, job: Job, channel: Channel, devices: Devices) -> None:
         self._job, self._channel = job, channel
         self._large = devices.large_bytes
         self._pool = Pool(devices, channel, job["stall_seconds"], job["startup_seconds"])
@@ -108,8 +110,8 @@ class Runner:
             self._report(obstacle)
             result.update(status="untested", detail=obstacle.text)
         except Stopped as stop:
-            cause = causes.obstacle_in(stop.text, stop.under_way) if stop.how == "error" else None
-            if stop.how == "crash" and causes.named_cause(stop.text) == "shm":
+            cause = obstacles.obstacle_in(stop.text, stop.under_way) if stop.how == "error" else None
+            if stop.how == "crash" and obstacles.named_cause(stop.text) == "shm":
                 cause = "shm"  # a full /dev/shm ends in SIGBUS
             if cause:
                 self._report(Obstacle(cause, stop.text, task.resembles))
@@ -163,7 +165,7 @@ class Runner:
         self,
         function: Callable[..., dict[str, Any]],
         own: dict[GpuProcess, list[int]],
-        cause: str,
+        cause: Cause,
         blocks: Callable[[Task], bool] = lambda task: True,
     ) -> list[dict[str, Any]]:
         """Call `function` in each member, for those of its GPUs that have not had it."""
@@ -179,7 +181,7 @@ class Runner:
             if stop.how == "late":
                 raise
             step = "CUDA did not start" if cause == "cuda-init" else "torch could not compute on the GPUs"
-            named = causes.named_cause(stop.text)
+            named = obstacles.named_cause(stop.text)
             cause = named if named and named != "check-not-run" else cause
             raise Obstacle(cause, f"{step} ({stop.text})", blocks) from None
 

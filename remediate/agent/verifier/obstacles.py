@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import re
 
-NEXT_STEPS = {
+from ..causes import Cause
+
+NEXT_STEPS: dict[Cause, str] = {
     "no-torch": "Set p2p_python to an interpreter or container launcher that has torch, "
     "or set p2p_install_torch=true.",
     "torch-unsupported": "Set p2p_python to a CUDA build of torch, 1.13 or later, "
@@ -28,7 +30,7 @@ NEXT_STEPS = {
 }
 
 # The first match wins, so NCCL's specific warnings come before the errors that they surface as.
-_SIGNS = (
+_SIGNS: tuple[tuple[Cause, str], ...] = (
     ("no-torch", r"No module named '?torch'?(\s|$)"),
     ("driver-mismatch", r"library version mismatch|API mismatch|Error 80[34]\b|unsupported display driver"),
     ("driver-mismatch", r"forward compatibility was attempted"),
@@ -51,11 +53,11 @@ _DEVICE_FAULT = re.compile(
 )
 
 
-def named_cause(text: str) -> str | None:
+def named_cause(text: str) -> Cause | None:
     return next((cause for cause, sign in _SIGNS if re.search(sign, text, re.IGNORECASE)), None)
 
 
-def obstacle_in(text: str, under_way: bool) -> str | None:
+def obstacle_in(text: str, under_way: bool) -> Cause | None:
     """The cause that kept a check from running, or None when the error is the check's result: a crash."""
     if _DEVICE_FAULT.search(text):
         return None

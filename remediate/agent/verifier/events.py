@@ -1,12 +1,22 @@
-"""The worker's messages: marked lines of JSON, since launchers and libraries print to the same stream."""
+"""The worker's job, and its events: marked lines of JSON, since libraries print to the same stream."""
 
 from __future__ import annotations
 
 import json
-from typing import Any
+from typing import Any, TypedDict
+
+from ..protocol import Gpu
 
 WORKER_ENTRY = "verifier.worker.main:main"
 MARK = "remediate-event "
+
+
+class Job(TypedDict):
+    checks: list[str]
+    gpus: list[Gpu]
+    env: dict[str, str]  # sent here too, since a container launcher may drop its own environment
+    stall_seconds: float
+    startup_seconds: float
 
 
 def encode(kind: str, fields: dict[str, Any]) -> bytes:

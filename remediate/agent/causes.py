@@ -1,0 +1,30 @@
+"""Every cause that a finding can have, grouped as docs/findings.md explains them."""
+
+from typing import Literal
+
+# fmt: off
+Cause = Literal[
+    # Peer-to-peer
+    "iommu-translated", "iommu-off", "acs", "acs-override", "acs-changed", "driver-false-p2p", "bar-small",
+    "guest-p2p", "cleared-by-reboot", "unknown",
+    # Hardware and driver
+    "missing-gpu", "unexpected-gpu", "above-4g", "degraded-link", "hardware", "no-driver", "driver-mismatch",
+    "fabric-manager", "uvm-hmm", "gpu-wedged",
+    # The job's surroundings
+    "nccl-conf", "nccl-too-old", "nccl-p2p-limited", "socket-interface", "shm", "memlock",
+    "stale-extension-lock", "extension-build", "network", "not-the-node",
+    # Why a check did not run
+    "no-torch", "torch-unsupported", "too-few-gpus", "busy", "mig", "gpu-exclusive", "gpu-memory",
+    "cuda-init", "check-not-run",
+    # Why a change was not made
+    "bad-setting", "workaround-forbidden", "boot-chain", "boot-settings", "boot-storage", "no-fallback",
+    "foreign-one-shot", "reboot-pending", "running-vms", "driver-runfile", "driver-not-packaged",
+    "driver-unavailable", "no-way-back", "unrelated-removal", "needs-new-kernel", "package-held",
+    "no-versionlock", "package-manager", "needs-the-node",
+    # The run and the fleet
+    "workaround", "nothing-helped", "repair-unfinished", "interrupted", "next-boot", "set-elsewhere",
+    "vm-host", "drift", "differs-from-siblings", "no-baseline", "baseline-damaged", "drain", "drained",
+    "left-drained", "rollout-stopped", "listed-twice", "unreachable", "no-root", "no-python", "bad-reply",
+    "failed", "locked", "conflict", "journal-damaged", "not-read", "internal-error",
+]
+# fmt: on

@@ -1,0 +1,144 @@
+"""The requests that the agent answers. main.py has a handler for each, and AgentClient a method."""
+
+from __future__ import annotations
+
+from typing import Any, Literal, Sequence, TypedDict
+
+REPLY_MARK = "remediate-reply "
+
+# fmt: off
+Action = Literal[
+    "probe", "boot_id", "verify", "find_interpreter", "plan_swap", "run_command", "run_with_overlay",
+    "remove_locks", "lease", "renew", "release", "apply", "undo", "record", "reboot",
+]
+# fmt: on
+ChangeState = Literal["applying", "provisional", "kept", "undoing", "undone"]
+
+
+class Request(TypedDict):
+    action: Action
+    arguments: Any  # one of the classes below
+    nonce: str
+
+
+class ProbeRequest(TypedDict):
+    nvml_seconds: float
+
+
+class Gpu(TypedDict, total=False):
+    address: str
+    uuid: str | None
+    name: str
+    link_gb_per_s: float | None
+    display: bool
+
+
+class InterpreterRequest(TypedDict, total=False):
+    python: str | list[str] | None
+    user: str | None
+
+
+class VerifyRequest(InterpreterRequest, total=False):
+    """docs/verification.md explains the keys. An empty value asks for the default."""
+
+    gpus: list[Gpu]
+    gpus_present: int
+    checks: Sequence[str] | None
+    env: dict[str, str] | None
+    cwd: str
+    trusted: bool
+    stall_seconds: float | None
+    startup_seconds: float | None
+    site_command: str | None
+    site_command_seconds: float
+
+
+class SwapRequest(TypedDict):
+    manager: str
+    declared: str | None  # None asks only for the lock plugin
+    kernels: Sequence[str]
+    lock_plugin: bool
+    open_modules: bool
+    nvswitch: bool
+
+
+class CommandRequest(TypedDict):
+    argv: list[str]
+    timeout: float
+    env: dict[str, str] | None
+
+
+class OverlayRequest(TypedDict):
+    argv: list[str]
+    timeout: float
+    folder: str
+    files: dict[str, str]
+
+
+class RemoveLocksRequest(TypedDict):
+    paths: list[str]
+
+
+class Step(TypedDict, total=False):
+    """A step of remediate/model/steps.py. The gate adds the keys from `before` on, for its inverse."""
+
+    kind: str
+    path: str
+    content: str | None
+    mode: int
+    replaces: str | None
+    merge: str
+    argv: list[str]
+    check: list[str]
+    must_contain: list[str]
+    undo: list[list[str]]
+    undo_while: list[str] | None
+    env: dict[str, str]
+    timeout: float
+    summary: str
+    order: dict[str, Any]
+    before: str | None
+    owner: list[int]
+    new_folders: list[str]
+    found: dict[str, Any]
+    started: bool
+    outdated: bool
+
+
+class Change(TypedDict, total=False):
+    """The keys that the agent reads or sets. It stores the other fields of a JournalEntry as they come."""
+
+    id: str
+    run: str
+    time: str
+    state: ChangeState
+    was_kept: bool
+    trial: str | None
+    steps: list[Step]
+
+
+class LeasedRequest(TypedDict):
+    owner: str
+    lease_seconds: float
+
+
+class LeaseRequest(LeasedRequest):
+    from_dead_owner: str | None
+
+
+class ApplyRequest(LeasedRequest):
+    change: Change
+
+
+class UndoRequest(LeasedRequest):
+    id: str
+    cleanup_steps: list[Step]
+
+
+class RecordRequest(LeasedRequest):
+    keep: Sequence[str]  # the ids of changes
+    notes: dict[str, Any]  # those of remediate/model/journal.py; None removes one
+
+
+class RebootRequest(LeasedRequest):
+    boot_id: str | None

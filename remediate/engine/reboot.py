@@ -1,0 +1,86 @@
+"""Reboot a node, and wait for it to come back."""
+
+import contextlib
+import time
+
+from remediate.boot.chains import next_boot
+from remediate.engine import run_identity
+from remediate.engine.agent_client import NodeError, RebootTimeout, Unreachable
+from remediate.engine.session import NodeSession
+from remediate.model.findings import Finding, Refused, Skipped
+from remediate.model.snapshot import Snapshot
+from remediate.planning import reboot_policy, verify_policy
+
+POLL_SECONDS = 2.0
+STARTUP_SECONDS = 120
+
+
+def left_to_user(session: NodeSession) -> Finding | None:
+    snapshot = session.view.snapshot()
+    is_controller = snapshot.boot_id is not None and snapshot.boot_id == run_identity.boot_id()
+    role = reboot_policy.CONTROLLER if is_controller else session.role
+    return reboot_policy.left_to_user(snapshot, session.settings, role)
+
+
+def check_possible(session: NodeSession) -> None:
+    """Raise if a reboot would lose work. Call it before anything is staged."""
+    snapshot = session.view.recent_snapshot()
+    loss = verify_policy.busy(snapshot, session.settings)
+    if not loss and not left_to_user(session):
+        loss = reboot_policy.would_lose(snapshot, session.settings)
+    if loss:
+        raise (
+            Skipped(loss.cause, loss.evidence, loss.next_step) if loss.cause == "busy" else Refused.over(loss)
+        )
+
+
+def reboot(session: NodeSession) -> bool:
+    """Reboot the node and return True, or leave that to the user and return False."""
+    session.check_interrupt()
+    before = session.view.recent_snapshot()
+    obstacle = left_to_user(session) or reboot_policy.would_lose(before, session.settings)
+    if obstacle:
+        session.stop("reboot-pending", obstacle)
+        return False
+    session.log("rebooting")
+    session.result.mark_modified()
+    session.view.invalidate()
+    with contextlib.suppress(Unreachable):  # it may go down before it answers
+        session.client.reboot(before.boot_id, session.settings.reboot_timeout)
+    wait_for_node(session, leaving_boot=before.boot_id)
+    session.result.count_reboot()
+    return True
+
+
+def wait_for_node(session: NodeSession, leaving_boot: str | None = None) -> None:
+    client, limit = session.client, session.settings.reboot_timeout
+    deadline = time.monotonic() + limit
+    session.view.invalidate()
+    while True:
+        try:
+            client.transport.reconnect()
+            if client.boot_id() != leaving_boot:
+                session.view.update_journal(client.renew())
+                # SSH comes up before the driver's services do.
+                client.run_command(["systemctl", "is-system-running", "--wait"], STARTUP_SECONDS)
+                session.view.probe()
+                return
+            problem = "it is still in the same boot"
+        except NodeError as error:
+            if error.cause in ("locked", "journal-damaged"):
+                raise
+            problem = str(error)
+        session.check_interrupt()
+        if time.monotonic() >= deadline:
+            coming = _describe_next_boot(session.view.last)
+            raise RebootTimeout(f"it did not come back within {limit:.0f} s ({problem}). {coming}")
+        time.sleep(min(POLL_SECONDS, limit / 4))
+
+
+def _describe_next_boot(snapshot: Snapshot | None) -> str:
+    entry = next_boot(snapshot) if snapshot else None
+    if not snapshot or not entry:
+        return "What it will boot next is unknown."
+    on_trial = any(change.trial for change in snapshot.journal.changes)
+    when = "Once its trial is used up" if on_trial else "When reset"
+    return f"{when}, it boots kernel {entry.kernel} with: {' '.join(entry.args)}"

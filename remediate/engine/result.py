@@ -1,0 +1,66 @@
+"""What there is to report of one node. Only these methods change it."""
+
+from collections.abc import Iterable, Sequence
+
+from remediate.model.findings import Finding
+from remediate.model.journal import Attempt, JournalEntry
+from remediate.model.verification import Verification
+from remediate.planning.plan import PlannedChange
+from remediate.report.model import Outcome
+
+
+class NodeResult:
+    def __init__(self) -> None:
+        self.outcome: Outcome = "unchanged"
+        self.incomplete = False  # something that was asked for did not happen, so later operations stay away
+        self.modified = False  # we have written to the node, or rebooted it
+        self.drained = False  # by us
+        self.reboots = 0
+        self.findings: tuple[Finding, ...] = ()
+        self.tried: tuple[Attempt, ...] = ()
+        self.plan: tuple[PlannedChange, ...] = ()
+        self.changes: tuple[JournalEntry, ...] = ()  # kept or undone by this run
+        self.first_verification: Verification | None = None
+
+    def stop(self, outcome: Outcome, findings: Iterable[Finding]) -> None:
+        """End short of the goal. A refusal does not hide what was changed before it."""
+        if self.outcome == "unchanged" or outcome not in ("refused", "skipped"):
+            self.outcome = outcome
+        self.incomplete = True
+        self.add_findings(*findings)
+
+    def set_outcome(self, outcome: Outcome) -> None:
+        """Set the outcome without stopping. A later repair does not hide a workaround."""
+        if (self.outcome, outcome) != ("workaround", "repaired"):
+            self.outcome = outcome
+
+    def start_afresh(self) -> None:
+        """Go on after undoing an earlier run's repair, which is not this run's failure."""
+        self.outcome, self.incomplete = "unchanged", False
+
+    def add_findings(self, *findings: Finding) -> None:
+        self.findings += tuple(finding for finding in findings if finding not in self.findings)
+
+    def remove_finding(self, finding: Finding) -> None:
+        self.findings = tuple(other for other in self.findings if other != finding)
+
+    def add_to_plan(self, *changes: PlannedChange) -> None:
+        self.plan += changes
+
+    def add_changes(self, *entries: JournalEntry) -> None:
+        self.changes += tuple(entry for entry in entries if entry not in self.changes)
+
+    def set_tried(self, attempts: Sequence[Attempt]) -> None:
+        self.tried = tuple(attempts)
+
+    def set_first_verification(self, verification: Verification) -> None:
+        self.first_verification = verification
+
+    def set_drained(self, drained: bool) -> None:
+        self.drained = drained
+
+    def mark_modified(self) -> None:
+        self.modified = True
+
+    def count_reboot(self) -> None:
+        self.reboots += 1

@@ -1,0 +1,46 @@
+"""What we last read and measured of a node, for as long as that is current."""
+
+import time
+from collections.abc import Callable
+
+from remediate.model.journal import JournalOverview
+from remediate.model.snapshot import Snapshot
+from remediate.model.verification import Verification
+
+RECENT_SECONDS = 10
+
+
+class NodeView:
+    def __init__(self, read_node: Callable[[], Snapshot]) -> None:
+        self.last: Snapshot | None = None  # it may be stale
+        self.verification: Verification | None = None  # only while it is current
+        self._read_node = read_node
+        self._probed_at: float | None = None
+
+    def probe(self) -> Snapshot:
+        previous, self.last = self.last, self._read_node()
+        self._probed_at = time.monotonic()
+        if previous and previous.boot_id != self.last.boot_id:
+            self.verification = None
+        return self.last
+
+    def snapshot(self) -> Snapshot:
+        """Return the last snapshot, or probe if the node may have changed since."""
+        return self.last if self.last and self._probed_at else self.probe()
+
+    def recent_snapshot(self) -> Snapshot:
+        """Return a snapshot that would show a job which has just started."""
+        is_recent = self._probed_at and time.monotonic() - self._probed_at < RECENT_SECONDS
+        return self.snapshot() if is_recent else self.probe()
+
+    def invalidate(self, keep_verification: bool = False) -> None:
+        self._probed_at = None
+        if not keep_verification:
+            self.verification = None
+
+    def update_journal(self, journal: JournalOverview) -> None:
+        if self.last:
+            self.last = self.last.model_copy(update={"journal": journal})
+
+    def update_verification(self, verification: Verification | None) -> None:
+        self.verification = verification

@@ -1,0 +1,92 @@
+"""A node's journal as the controller sees it: its changes, and notes on work that is not finished."""
+
+from typing import Literal
+
+from pydantic import ConfigDict
+
+from remediate.agent.protocol import ChangeState
+from remediate.model.cmdline import Args, BootArguments
+from remediate.model.readback import Readback
+from remediate.model.record import Record
+
+
+class NewEntry(Record):
+    """What the controller says of a change when it has it applied."""
+
+    run: str
+    fix: str
+    summary: str
+    trial: str | None = None  # the id of the trial boot that these files arm
+    arguments: BootArguments = BootArguments()
+    arguments_before: Args = ()
+    readbacks: tuple[Readback, ...] = ()
+    needs_boot: bool = False
+    waits_in_boot: str | None = None  # the boot in which it was made, if it acts only from the next
+    basis: str = ""  # for a trial: its source digest, under the name that journals store
+
+
+class JournalEntry(NewEntry):
+    id: str
+    time: str
+    state: ChangeState
+    was_kept: bool = False
+    paths: tuple[str, ...] = ()
+
+
+class Attempt(Record):
+    fixes: tuple[str, ...]
+    # broken: it could not be applied or booted, or it made the node worse.
+    verdict: Literal["pass", "fail", "unverified", "broken"]
+    fresh_boot: bool = False
+    only_nccl_fails: bool = False
+    detail: str = ""
+
+
+class RepairNote(Record):
+    """A repair under way. Only resuming it needs the other fields, which Progress describes."""
+
+    model_config = ConfigDict(extra="allow")
+
+    run: str
+    token: str = ""  # its trials' ids begin with this
+
+
+class ExhaustedNote(Record):
+    """What a repair tried in vain. The next boot outdates it."""
+
+    boot_id: str | None
+    key: str  # the fingerprint of the goal and of how it was measured
+    attempts: tuple[Attempt, ...]
+
+
+class DrainNote(Record):
+    """The node is drained, and the drain is ours."""
+
+    run: str
+    by: Literal["slurm", "command"]
+
+
+class RollbackNote(Record):
+    """A rollback needs the node to leave this boot."""
+
+    boot_id: str | None
+
+
+class Notes(Record):
+    progress: RepairNote | None = None
+    exhausted: ExhaustedNote | None = None
+    drain: DrainNote | None = None
+    rollback: RollbackNote | None = None
+
+
+class JournalOverview(Notes):
+    damage: str | None = None
+    changes: tuple[JournalEntry, ...] = ()
+
+    @property
+    def unsettled(self) -> list[JournalEntry]:
+        """The changes that are neither kept nor undone."""
+        return self.in_state("applying", "provisional", "undoing")
+
+    def in_state(self, *states: ChangeState) -> list[JournalEntry]:
+        return [change for change in self.changes if change.state in states]

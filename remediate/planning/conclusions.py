@@ -1,0 +1,79 @@
+"""What a repair's measurements show: whether a candidate will do, what it cured, and what it costs."""
+
+from collections.abc import Sequence
+
+from remediate.diagnosis import diagnose
+from remediate.fixes.base import Change
+from remediate.model.findings import Finding
+from remediate.model.journal import Attempt
+from remediate.model.settings import Settings
+from remediate.model.snapshot import Snapshot
+from remediate.model.verification import Verification
+from remediate.planning.progress import Progress
+
+
+def good_enough(progress: Progress, result: Verification) -> bool:
+    if result.result == "pass":
+        return True
+    if progress.candidate.fixes or not progress.declared:
+        return False
+    if result.result == "unverified":
+        return progress.before.result == "unverified"
+    # A hold or a debugging profile is not meant to cure anything, and need only do no harm.
+    needs_boot = any(change.needs_boot for change in progress.declared)
+    only_revealed = progress.before.result == "unverified"  # as when torch has just been installed
+    return not needs_boot and (only_revealed or result.checks_failed <= progress.before.checks_failed)
+
+
+def after_keeping(
+    progress: Progress, result: Verification, snapshot: Snapshot, settings: Settings
+) -> list[Finding]:
+    found = [_price(progress.workarounds, result), *progress.refusals] if progress.workarounds else []
+    if result.result != "pass" or progress.before.result == "pass":
+        return found
+    # A workaround leaves the cause, and so the advice on it.
+    settled = {"cured": True} | ({} if progress.workarounds else {"next_step": "Nothing more is needed."})
+    cured = _cured(progress, diagnose(snapshot, settings, result))
+    return found + [finding.model_copy(update=settled) for finding in cured]
+
+
+def _cured(progress: Progress, remaining: Sequence[Finding]) -> list[Finding]:
+    if not progress.wanted:
+        evidence = f"a reboot alone cured this, so it may return: {progress.before.summary}"
+        return [Finding(cause="cleared-by-reboot", evidence=evidence)]
+    cured = [change.cures for change in progress.wanted if change.cures]
+    accounted = {"unknown", *(finding.cause for finding in (*cured, *remaining))}
+    return cured + [f for f in progress.findings if f.severity == "fault" and f.cause not in accounted]
+
+
+def nothing_helped(attempts: Sequence[Attempt], declared: Sequence[Change]) -> Finding:
+    names, tried = [change.fix for change in declared], []
+    for attempt in attempts:
+        if names or attempt.fixes or attempt.fresh_boot:
+            what = " + ".join([*names, *attempt.fixes]) or "a plain reboot"
+            tried.append(what if attempt.verdict == "fail" else f"{what} ({attempt.detail})")
+    return Finding(
+        cause="nothing-helped",
+        evidence=f"tried and undone: {'; '.join(tried)}",
+        next_step="See the other findings. To try the same again before its next reboot, set p2p_retry=true.",
+        severity="warning",
+    )
+
+
+def _price(workarounds: Sequence[Change], result: Verification) -> Finding:
+    figures = []
+    links = [pair.link_gb_per_s for pair in result.pairs if pair.link_gb_per_s]
+    if result.slowest_copy:
+        figures.append(f"copies run at {result.slowest_copy:.1f} GB/s")
+    if result.collective_gb_per_s:
+        figures.append(f"all_reduce runs at {result.collective_gb_per_s:.1f} GB/s")
+    if figures and links:
+        figures.append(f"the links allow {min(links):.1f} GB/s")
+    summaries = ", ".join(change.summary for change in workarounds)
+    advice = [change.cures.next_step for change in workarounds if change.cures]
+    return Finding(
+        cause="workaround",
+        evidence=f"{summaries}; {', '.join(figures) or 'bandwidth was not measured'}",
+        next_step=" ".join([*advice, "Once the cause is mended, deploy/rollback.py ends the workaround."]),
+        severity="warning",
+    )
