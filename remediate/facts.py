@@ -41,7 +41,7 @@ class Node(FactBase[dict[str, Any]]):
 
 
 class IommuMode(ShortFactBase[str]):
-    """passthrough, translated, off or unknown, for the NVIDIA GPUs."""
+    """The IOMMU's mode for the NVIDIA GPUs: passthrough, translated, off or unknown."""
 
     fact = Node
 

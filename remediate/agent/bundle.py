@@ -27,7 +27,7 @@ BOOTSTRAP = (
 def program(
     entry: str, argument: Any, with_pynvml: bool = False, environment: dict[str, str] | None = None
 ) -> str:
-    """Standard input that calls `entry` ("module:function", below this package) with `argument`."""
+    """Build the standard input that calls `entry` ("module:function" in this package) with `argument`."""
     call = {"entry": entry, "argument": argument, "environment": environment or {}}
     return f"{_packed(with_pynvml)}\n{json.dumps(call)}\n"
 

@@ -70,7 +70,7 @@ def processes(system: System) -> list[str]:
 
 
 def find_locks(system: System, mounts: Mounts) -> tuple[list[LockFile], dict[Account, str]]:
-    """Every lock file, and why some accounts' caches could not be read."""
+    """Return every lock file, and why some accounts' caches could not be read."""
     active = _environments(system)
     everywhere = _assignments(system.text("/etc/environment") or "")
     locks: list[LockFile] = []
@@ -156,7 +156,7 @@ class _Search:
         return self.system.stat(path, follow=False)
 
     def _resolved(self, path: str) -> str | None:
-        """A step at a time, so that no link leads us onto a server unawares."""
+        """Resolve a path one step at a time, so that no link leads onto a server unnoticed."""
         if not path.startswith("/") or "\0" in path:
             return None
         resolved, pending, links = "", path.split("/"), 0
@@ -177,7 +177,7 @@ class _Search:
         return resolved or "/"
 
     def _walk(self, folder: str, depth: int) -> Iterator[tuple[str, os.stat_result, list[str]]]:
-        """Links inside a cache are not followed: torch makes none."""
+        """Find the locks in a cache. Links are not followed, as torch makes none."""
         names = self.system.listdir(folder)
         for name in names:
             if name != "lock" and (depth == 0 or _BUILD_FILE.fullmatch(name)):

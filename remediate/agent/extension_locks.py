@@ -40,7 +40,7 @@ def read(system: System) -> dict[str, Any]:
 
 
 def remove(system: System, request: RemoveLocksRequest) -> list[dict[str, Any]]:
-    """A path is only a wish: each lock is found and judged afresh. Those that are gone are left out."""
+    """Remove those of the named locks that are still stale. Those that are gone are not reported."""
     mounts = Mounts(system)
     wanted = [lock for lock in find_locks(system, mounts)[0] if lock.path in request["paths"]]
     records = []
@@ -84,7 +84,7 @@ def _verdict(
 
 
 def _doubt(system: System, mounts: Mounts, lock: LockFile) -> str | None:
-    """Why a build that we cannot see might own it."""
+    """Say why a build that we cannot see might own the lock."""
     point, filesystem = mounts.holding(lock.path)
     if not mounts.is_local(lock.path):
         return f"it lies on {filesystem}, so a build on another node may own it"
@@ -102,7 +102,7 @@ def _doubt(system: System, mounts: Mounts, lock: LockFile) -> str | None:
 
 
 def _hidden_from_root(system: System, uid: int) -> bool:
-    """A container's root usually lacks CAP_SYS_PTRACE."""
+    """Whether root may not inspect a user's processes, as in a container without CAP_SYS_PTRACE."""
     for process in processes(system):
         info = system.stat(process)
         if (
@@ -116,7 +116,7 @@ def _hidden_from_root(system: System, uid: int) -> bool:
 
 
 def _holders(system: System, locks: list[LockFile]) -> dict[str, str]:
-    """From /proc alone: to stat what a process has open could hang on that process's mounts."""
+    """Find who holds each lock, from /proc alone: a stat could hang on a process's mounts."""
     holders: dict[str, str] = {}
     own_view = system.readlink("/proc/self/ns/mnt")
     for process in processes(system):
@@ -165,7 +165,7 @@ def _unlink_as_owner(system: System, lock: LockFile) -> None:
 
 
 def _unlink(system: System, lock: LockFile) -> None:
-    """Through descriptors, so that a link planted since the survey leads nowhere."""
+    """Delete a lock through descriptors, so that a link planted since the search leads nowhere."""
     with contextlib.ExitStack() as stack:
 
         def opened(name: str, flags: int, folder: int | None = None) -> int:

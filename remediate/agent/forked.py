@@ -14,7 +14,7 @@ from .process import OUTPUT_LIMIT, Account
 
 
 def run(work: Callable[[], Any], seconds: float, account: Account | None = None) -> Any:
-    """The result travels as JSON. Only root can name another account."""
+    """Return what `work` returns, which must fit in JSON. Only root can name another account."""
     reader, writer = os.pipe()
     pid = os.fork()
     if pid == 0:
@@ -66,7 +66,7 @@ def _receive(reader: int, deadline: float) -> Any:
 
 
 def _reap(pid: int) -> None:
-    """Briefly: one that a dead server holds cannot die yet."""
+    """Wait for the fork to end, but briefly: one that is stuck on a dead server cannot."""
     for _ in range(100):
         if os.waitpid(pid, os.WNOHANG)[0]:
             return

@@ -93,7 +93,7 @@ def _still_in_effect(system: System, step: Step) -> bool:
 
 
 def _prepare(system: System, step: Step) -> Step:
-    """The step with all that its inverse needs. Changes nothing."""
+    """Return the step with all that its inverse needs, changing nothing."""
     if "path" not in step:
         return step.copy()
     path = system.trusted_path(step["path"])
@@ -179,7 +179,7 @@ def _regenerate(system: System, step: Step) -> None:
 
 
 def _hand_over_to_later_changes(journal: Journal, change: Change) -> None:
-    """What they saved of a generated file still has this change in it, and its folders may outlast it."""
+    """Tell later changes that their saved files are outdated, and leave them our folders to remove."""
     folders = {folder for step in change["steps"] for folder in step.get("new_folders", ())}
     generated = {step["path"] for step in change["steps"] if step["kind"] == "generate"}
     for later in journal.changes[journal.changes.index(change) + 1 :]:

@@ -38,7 +38,7 @@ def take(system: System, owner: str, seconds: float, from_dead_owner: str | None
 
 
 def renew(system: System, owner: str, seconds: float) -> None:
-    """Fails once another controller has been here, since what we know of the node is then stale."""
+    """Extend our lease. Fail if another controller has been here, since our view is then stale."""
     if json.dumps(owner) not in (system.text(PATH) or ""):
         raise Locked("another controller took this node over while we were away")
     take(system, owner, seconds)

@@ -7,7 +7,7 @@ import re
 
 
 def unpatch(before: str, after: str, current: str) -> str | None:
-    """`current` without the edit from `before` to `after`, line by line. None on a conflict."""
+    """Return `current` without the edit from `before` to `after`, or None on a conflict."""
     old, ours, theirs = (re.findall(r"[^\n]*\n|[^\n]+", text) for text in (before, after, current))
     old_keys, our_keys, their_keys = ([line.strip() or line for line in t] for t in (old, ours, theirs))
     survivors = _survivors(our_keys, their_keys)

@@ -22,7 +22,7 @@ MOST_NVLINKS = 36
 
 
 def read_with_deadline(timeout: float) -> dict[str, Any]:
-    """After a hang, the GPUs that had been read by then are still listed."""
+    """Read NVML in a child process. After a hang, the GPUs that it had read are still listed."""
     reading: dict[str, Any] = {"state": "ok", "error": "", "driver_version": None, "gpus": []}
     try:
         ctypes.CDLL(LIBRARY)
@@ -106,7 +106,7 @@ def _describe(nvml: Any, handle: Any) -> dict[str, Any]:
 
 
 def _attempt(nvml: Any, question: Callable[[], Any], unsupported: Any = None) -> Any:
-    """The answer, `unsupported` where the GPU or driver has no such feature, or None."""
+    """Ask NVML. Return `unsupported` where the GPU or driver lacks the feature, and None on errors."""
     try:
         return question()
     except nvml.NVMLError as error:
@@ -168,6 +168,6 @@ def _text(value: str | bytes) -> str:
 
 
 def _sysfs_address(bus_id: str) -> str:
-    """NVML pads the domain to eight digits and writes capitals."""
+    """Convert NVML's bus id, which has capitals and an eight-digit domain, to the form in sysfs."""
     domain, _, rest = bus_id.lower().partition(":")
     return f"{int(domain, 16):04x}:{rest}"

@@ -36,7 +36,7 @@ fi
 
 
 class System:
-    """Paths are the node's own absolute paths; `root` is where they lie on this machine."""
+    """Reads, writes and runs on a node. Paths are the node's own; `root` is where they lie here."""
 
     def __init__(self, root: str = "") -> None:
         self.root = root.rstrip("/")
@@ -69,7 +69,7 @@ class System:
             return None
 
     def value(self, path: str) -> str | None:
-        """A one-value file, as sysfs has them."""
+        """Read a file that holds one value, as those in sysfs do."""
         text = self.text(path)
         return None if text is None else text.strip()
 
@@ -125,7 +125,7 @@ class System:
         return [Account(e.pw_name, e.pw_uid, e.pw_gid, e.pw_dir) for e in pwd.getpwall()]
 
     def account(self, who: str | int) -> Account | None:
-        """By name or uid. Directory services answer this even where they list nobody."""
+        """Look an account up by name or uid. Directory services answer this even where they list nobody."""
         try:
             entry = pwd.getpwuid(who) if isinstance(who, int) else pwd.getpwnam(who)
         except KeyError:
@@ -136,7 +136,7 @@ class System:
         return dict(os.environ)
 
     def ssh_connection(self) -> str:
-        """sudo drops SSH_CONNECTION, so the controller's command passes it as an argument."""
+        """Return SSH_CONNECTION, which the controller passes as an argument because sudo drops it."""
         return sys.argv[1] if sys.argv[:1] == ["-c"] and len(sys.argv) > 1 and not self.root else ""
 
     def interpreter(self) -> str:
@@ -203,7 +203,7 @@ class System:
 
     @staticmethod
     def draft_of(path: str) -> str:
-        """Hidden and with an odd ending, so that no glob of a boot tool picks up a leftover."""
+        """Name a file's draft: hidden and with an odd ending, so that no boot tool picks a leftover up."""
         folder, name = os.path.split(path)
         return os.path.join(folder, f".{name}.remediate-draft")
 

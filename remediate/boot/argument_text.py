@@ -40,7 +40,7 @@ class Edit(NamedTuple):
 
     @classmethod
     def undoing(cls, change: JournalEntry, later: Sequence[JournalEntry]) -> "Edit":
-        """Whatever a `later` change also set stays as that one has it."""
+        """Build the edit that takes a change back, except for arguments that a `later` change also set."""
         overtaken = {arg for other in later for arg in other.arguments.add + other.arguments.remove}
         ours = [arg for arg in change.arguments.add + change.arguments.remove if arg not in overtaken]
         return cls(
@@ -58,7 +58,7 @@ class _Token(NamedTuple):
 
 
 def spans_of(pattern: str) -> SpanFinder:
-    """Wherever the pattern's group `args` matches."""
+    """Build a finder for the places where the pattern's group `args` matches."""
     return lambda text: [match.span("args") for match in re.finditer(pattern, text, re.MULTILINE)]
 
 

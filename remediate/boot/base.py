@@ -43,7 +43,7 @@ class TrialPlan(Record):
 
 
 class BootChain(ABC):
-    """Any method may raise Refused, naming the step to take by hand."""
+    """One way in which nodes boot. Any method may raise Refused, naming the step to take by hand."""
 
     name: ClassVar[str]
 
@@ -77,7 +77,7 @@ class BootChain(ABC):
         return None
 
     def trial(self, trial: Trial, rendered: str) -> TrialPlan:
-        """Every chain has its own, unless its fallback is always "none"."""
+        """Plan a trial boot. Only a chain whose fallback is always "none" need not override this."""
         raise Refused("no-fallback", f"{self.name} has no trial boot", "Set p2p_allow_no_fallback=true.")
 
     def trial_unused(self, trial_id: str) -> bool:

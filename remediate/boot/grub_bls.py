@@ -62,7 +62,7 @@ class GrubBls(EntryChain):
 
     @cached_property
     def _variables(self) -> dict[str, str]:
-        """grub.cfg sets tuned's variables after it has loaded grubenv, and kernelopts only as a fallback."""
+        """GRUB's variables. Those in grub.cfg win over grubenv's, except for kernelopts."""
         in_script = dict(re.findall(r'(?m)^[ \t]*set (\w+)="(.*)"[ \t]*$', self.trials.script))
         stored = grub_settings.kernelopts(self.files.get(self.environment_path, ""))
         return {**self.trials.environment(), **in_script, **({"kernelopts": stored} if stored else {})}
@@ -117,7 +117,7 @@ class GrubBls(EntryChain):
 
     @property
     def _is_release_8(self) -> bool:
-        """There, a new kernel's entry says $kernelopts, and /etc/kernel/cmdline is not read."""
+        """Whether this is RHEL 8, where new entries say $kernelopts and /etc/kernel/cmdline is not read."""
         major = (self.snapshot.distribution.version or "").partition(".")[0]
         return major == "8" and "kernelopts" in self._variables
 
@@ -188,7 +188,7 @@ class GrubBls(EntryChain):
         return plan.model_copy(update={"steps": (*self.shield_from_trial(), *plan.steps)})
 
     def _script(self, entry: LoaderEntry, options: str) -> list[str]:
-        """What `blscfg` makes of an entry."""
+        """Write the GRUB script that `blscfg` makes of an entry."""
         image = entry.value("linux")
         beside = image.rpartition("/")[0]
         early = [f"{beside}/{name}" for name in self._expanded("$early_initrd").split()]

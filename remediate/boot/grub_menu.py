@@ -29,7 +29,7 @@ def reads_whole(line: str) -> bool:
 
 
 def meaning(spelling: str) -> str:
-    """A word as the kernel gets it. GRUB's variables, such as $vt_handoff, count as empty."""
+    """Unquote a word as GRUB does. Its variables, such as $vt_handoff, count as empty."""
 
     def unquote(piece: re.Match[str]) -> str:
         escaped, double, single, _ = piece.groups()
@@ -77,7 +77,7 @@ class MenuItem:
 
 
 def parse_menu(script: str) -> MenuItem:
-    """The menu in a generated grub.cfg, where every brace opens or closes its line."""
+    """Parse a generated grub.cfg, in which every brace opens or closes its line."""
     open_items = [MenuItem(children=[])]
     for line in script.splitlines():
         current = open_items[-1]

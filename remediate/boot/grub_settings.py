@@ -24,7 +24,7 @@ _KERNELOPTS = argument_text.spans_of(r"^kernelopts=(?P<args>.*)")
 
 
 def edited_settings(text: str, edit: Edit) -> str:
-    """Arguments go into GRUB_CMDLINE_LINUX, as with grubby, unless the other variable would override them."""
+    """Edit GRUB_CMDLINE_LINUX as grubby does, or the _DEFAULT variable where that would override it."""
     quoted = _ASSIGNMENT.sub(_in_double_quotes, text)
     if edit.append and not _spans(quoted, default=False):
         quoted = argument_text.with_line(quoted, 'GRUB_CMDLINE_LINUX=""')
@@ -64,7 +64,7 @@ def kernelopts(block: str) -> str | None:
 
 
 def edited_environment(block: str, edit: Edit, unset_means: str) -> str:
-    """GRUB rewrites the block in place, so it keeps its size."""
+    """Edit kernelopts in grubenv. The block keeps its size, as GRUB rewrites it in place."""
     body = block.rstrip("#")
     if not kernelopts(block) and edit.append:
         escaped = unset_means.strip().replace("\\", "\\\\")

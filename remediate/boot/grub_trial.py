@@ -61,7 +61,7 @@ class GrubTrials:
         return grub_menu.parse_environment(self.boot.files.get(self.flag_path, ""))
 
     def plan(self, trial: Trial, body: Sequence[str], args: Args) -> TrialPlan:
-        """`body` is the script of an entry that boots with `words`."""
+        """Plan a trial of the menu entry whose script is `body`, and which boots with `args`."""
         custom = self.boot.files.get(self.custom_path, "")
         if self.custom_path in self.boot.unreadable:
             raise Refused(
@@ -91,7 +91,7 @@ class GrubTrials:
 
 
 def _has_lasting_effect(line: str) -> bool:
-    """`savedefault` would keep the trial; after `recordfail`, Ubuntu's menu may wait for a key."""
+    """Whether a line outlasts its boot: by saving the trial as default, or making the menu wait for a key."""
     return line.strip() in ("savedefault", "recordfail", "initrdfail")
 
 

@@ -30,7 +30,7 @@ def without_guard(snapshot: Snapshot) -> Args:
 
 
 def ordinary(args: Sequence[str]) -> Args:
-    """Without what a loader adds or leaves out as it boots."""
+    """Drop the arguments that a loader adds on some boots only."""
     by_the_loader = ("BOOT_IMAGE=", "initrd=", "vt.handoff=")
     # Ubuntu's cloud images add panic=-1 to a first attempt without an initramfs.
     return tuple(arg for arg in args if not arg.startswith(by_the_loader) and arg != "panic=-1")

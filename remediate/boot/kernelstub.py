@@ -37,7 +37,7 @@ class Kernelstub(SystemdBoot):
         self._configuration()
 
     def _configuration(self) -> tuple[dict[str, Any], str]:
-        """The whole of it, and its arguments as one line."""
+        """Return the whole configuration, and its arguments as one line."""
         try:
             configuration = json.loads(self.files[CONFIGURATION])
             options = configuration["user"]["kernel_options"]

@@ -44,7 +44,7 @@ class LoaderEntry:
 
 
 def version_key(version: str) -> list[tuple[int, int, str]]:
-    """Oldest first, in the order of the UAPI group's version format."""
+    """A key that sorts versions oldest first, as the UAPI group's version format does."""
     marks = {"~": 0, "": 1, "-": 2, "^": 3, ".": 4}
     return [
         (6, int(part), "") if part.isdigit() else (marks[part], 0, "") if part in marks else (5, 0, part)
@@ -69,19 +69,19 @@ class EntryChain(BootChain):
     @property
     @abstractmethod
     def entries(self) -> Sequence[LoaderEntry]:
-        """All that the loader shows, other systems' included."""
+        """All entries that the loader shows, other systems' included."""
 
     @abstractmethod
     def args_of(self, entry: LoaderEntry) -> Args: ...
 
     def edited_settings(self, files: Mapping[str, str], edit: Edit) -> dict[str, str]:
-        """Those of `files` from which later kernels get their arguments."""
+        """Edit those of `files` from which later kernels get their arguments."""
         if CMDLINE not in files:
             return {}
         return {CMDLINE: argument_text.edited(files[CMDLINE], LINES, self.syntax, edit)}
 
     def missing_settings(self) -> dict[str, str]:
-        """Without this file, `kernel-install` copies /proc/cmdline, and with it a trial's words."""
+        """Supply /etc/kernel/cmdline if absent, or `kernel-install` would copy a trial's arguments."""
         if CMDLINE in self.files:
             return {}
         default = " ".join(map(self.syntax.spelling, self.next_boot().args)) + "\n"
@@ -100,7 +100,7 @@ class EntryChain(BootChain):
         return [entry for entry in self.entries if entry.value("linux") and self._starts_this_system(entry)]
 
     def _starts_this_system(self, entry: LoaderEntry) -> bool:
-        """A cloned disk has entries under another machine's id, so the root filesystem counts too."""
+        """Whether an entry is this system's: by machine id, or by root filesystem for a cloned disk."""
         machine = self.files.get("/etc/machine-id", "").strip()
         if machine and (entry.value("machine-id") == machine or entry.name.startswith(machine)):
             return True
@@ -110,7 +110,7 @@ class EntryChain(BootChain):
         return bool(root) or not entry.value("machine-id")
 
     def running_entry(self, default: LoaderEntry) -> LoaderEntry:
-        """An entry that names no version, as Arch Linux has them, is taken to be the running kernel's."""
+        """Find the running kernel's entry. A default that names no version, as on Arch Linux, counts."""
         for entry in (default, *self.own_entries):
             if self.kernel_of(entry) == self.snapshot.kernel or (
                 entry is default and not self.kernel_of(entry)
@@ -127,7 +127,7 @@ class EntryChain(BootChain):
             raise Refused("boot-settings", f"{path} cannot be read", "Run this as root, or repair that file.")
 
     def shield_from_trial(self) -> tuple[Write, ...]:
-        """So that a kernel which is installed during the trial does not inherit its arguments."""
+        """Write the settings that keep a kernel installed during the trial from inheriting its arguments."""
         return self._writes(self.missing_settings())
 
     def keep(self, arguments: BootArguments) -> tuple[Write, ...]:

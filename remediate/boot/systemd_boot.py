@@ -29,7 +29,7 @@ VERSION_ORDER_SINCE, SORT_KEY_SINCE = 248, 251
 
 
 def started_by_systemd_boot(snapshot: Snapshot) -> bool:
-    """It may have handed over to GRUB, whose BOOT_IMAGE then shows. Yet an entry can hold a copy of that."""
+    """Whether it started the kernel itself. A BOOT_IMAGE that no entry has shows a hand-over to GRUB."""
     boot = snapshot.boot
     copies = [text for path, text in boot.files.items() if "/loader/entries/" in path or path == CMDLINE]
     images = [arg for arg in snapshot.booted if cmdline.key(arg) == "BOOT_IMAGE"]
@@ -86,7 +86,7 @@ class SystemdBoot(EntryChain):
         )
 
     def _default_patterns(self) -> list[str]:
-        """The firmware's choice outranks loader.conf's."""
+        """List the patterns that name the default entry: the firmware's first, then loader.conf's."""
         paths = (f"{root}/loader/loader.conf" for root in LOADER_ROOTS)
         settings = next((LoaderEntry(path, self.files[path]) for path in paths if path in self.files), None)
         choices = (
@@ -187,7 +187,7 @@ class SystemdBoot(EntryChain):
 
 
 def _matches(name: str, pattern: str) -> bool:
-    """Releases differ on whether an entry's id has its suffix and its boot counter."""
+    """Whether a pattern names an entry, with or without its suffix and boot counter: releases differ."""
     uncounted = re.sub(r"\+\d+(-\d+)?(?=\.\w+$)", "", name.lower())
     return any(fnmatchcase(form, pattern) for form in (name.lower(), uncounted, uncounted.rpartition(".")[0]))
 

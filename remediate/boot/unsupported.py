@@ -47,10 +47,12 @@ def refuse_unsupported(snapshot: Snapshot) -> None:
 
 
 def unified_image(snapshot: Snapshot) -> Refused:
-    signed = snapshot.boot.secure_boot
+    kind, steps = (
+        ("signed unified", "rebuild and sign") if snapshot.boot.secure_boot else ("unified", "rebuild")
+    )
     return _by_hand(
-        f"this node boots a {'signed ' * signed}unified kernel image (UKI), which has its arguments built in",
-        f"to /etc/kernel/cmdline, rebuild {'and sign ' * signed}the image",
+        f"this node boots a {kind} kernel image (UKI), which has its arguments built in",
+        f"to /etc/kernel/cmdline, {steps} the image",
     )
 
 

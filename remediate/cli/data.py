@@ -10,7 +10,7 @@ from remediate.model.settings import PREFIX, TEXT_SETTINGS, Settings
 
 
 def settings_from(items: Sequence[str], **options: Any) -> Settings:
-    """`options` are settings that have a flag of their own, without the prefix. They win."""
+    """Parse `--data`. `options` are settings with a flag of their own, without the prefix, and win."""
     data = {}
     for item in items:
         key, equals, text = item.partition("=")

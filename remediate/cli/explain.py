@@ -17,14 +17,14 @@ from remediate.offline.explain.narrowing import NodeState
 from remediate.offline.explain.reading import Log
 from remediate.offline.explain.scanning import Scan, scan
 from remediate.report.model import NodeReport, Report
-from remediate.util.text import printable
+from remediate.util.text import listed, printable
 
 LARGEST_STATE_FILE = 4 << 20
 WIDEST = 110
 
 
 def run(arguments: Namespace) -> int:
-    """0 whenever there is an answer, whichever it is."""
+    """Print the answer and return 0, whatever it blames."""
     file, snapshot, report, node = arguments.file or "-", arguments.snapshot, arguments.report, arguments.node
     if snapshot and report:
         raise ValueError("give --snapshot or --report, not both")
@@ -66,7 +66,7 @@ def _explain_log(file: str, state: NodeState | None) -> Explanation:
 
 
 def _describes_a_node(file: str) -> bool:
-    """A snapshot or a report in the log's place. Logs in JSON begin the same way, but do not load."""
+    """Whether the file is a snapshot or a report. A log in JSON begins the same way, but does not load."""
     path = Path(file)
     if file == "-" or not path.is_file() or path.stat().st_size > LARGEST_STATE_FILE:
         return False
@@ -80,7 +80,7 @@ def _describes_a_node(file: str) -> bool:
 
 
 def _state(path: str, name: str | None) -> NodeState:
-    """Either option takes either kind of file."""
+    """Load a node's state from a snapshot or a report, whichever option named the file."""
     text, title = files.read_text(path), files.name_of(path)
     if not _is_report(text):
         if name:
@@ -106,7 +106,7 @@ def _chosen(report: Report, title: str, name: str | None) -> NodeReport:
         return nodes[0]
     if not report.nodes:
         raise ValueError(f"{title} has no nodes")
-    names = ", ".join(node.name for node in report.nodes[:20]) + ", ..." * (len(report.nodes) > 20)
+    names = listed((node.name for node in report.nodes), 20)
     problem = f"has {len(nodes)} nodes" if nodes else f"has no node {name}"
     raise ValueError(printable(f"{title} {problem}; choose one with --node: {names}"))
 
@@ -126,8 +126,8 @@ def _for_people(answer: Explanation) -> Iterator[str]:
     yield from (paragraph(text, "") for text in (answer.summary, *answer.warnings))
     shown = None
     for rank, finding in enumerate(answer.findings, 1):
-        standing = "cured" if finding.cured else finding.confidence
-        yield f"\n{rank}. {finding.cause} ({standing}): {finding.title}"
+        certainty = "cured" if finding.cured else finding.confidence
+        yield f"\n{rank}. {finding.cause} ({certainty}): {finding.title}"
         if shown == (finding.reason, finding.lines):
             yield "   On the same evidence."
         else:

@@ -8,11 +8,11 @@ from remediate.engine.agent_client import AgentClient
 
 class InProcess:
     def exchange(self, program: str, timeout: float) -> tuple[str, str]:
-        """The agent's own steps all have deadlines, so `timeout` needs no enforcing."""
+        """Answer in this process. The agent's own steps have deadlines, so `timeout` is not needed."""
         return reply_to(System(), bundle.argument_of(program)), ""
 
     def reconnect(self) -> None:
-        """There is no connection to lose."""
+        """Do nothing, as there is no connection to lose."""
 
 
 def this_machine() -> AgentClient:

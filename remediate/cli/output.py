@@ -30,7 +30,7 @@ def console() -> "Console":
 
     class Piped(Console):
         def on_broken_pipe(self) -> None:
-            """rich would exit with 1, which here means a failed check."""
+            """Raise, where rich would exit with 1, which here means a failed check."""
             raise BrokenPipeError(errno.EPIPE, "the reader has gone")
 
     return Piped(highlight=False, markup=False, emoji=False)

@@ -19,7 +19,7 @@ JOB_VARIABLES = ("CUDA_", "NCCL_", "LD_LIBRARY_PATH", "LD_PRELOAD", "PYTHONPATH"
 
 
 def named_python(text: str) -> str | list[str]:
-    """`--python` is a path, which may have spaces, or else a launcher's words."""
+    """Read `--python` as a path, which may have spaces, or else as a launcher's command."""
     try:
         words = [text] if os.path.exists(text) else shlex.split(text)
     except ValueError as error:
@@ -39,7 +39,7 @@ def request_for(settings: Settings) -> VerifyRequest:
 
 
 def _located(python: str | tuple[str, ...]) -> str | list[str]:
-    """As the shell would find it. Links stay, since a virtual environment's python is one."""
+    """Find the program as the shell would. Links stay, since a virtual environment's python is one."""
     program, *arguments = [python] if isinstance(python, str) else python
     program = os.path.expanduser(program)
     found = program if "/" in program else shutil.which(program)
@@ -48,7 +48,7 @@ def _located(python: str | tuple[str, ...]) -> str | list[str]:
 
 
 def _likeliest_python(user: str | None) -> str | None:
-    """Our own, the shell's, the folder's, then the agent's choice: the first with a CUDA build of torch."""
+    """Find a CUDA build of torch: our own, the shell's, or the folder's. None leaves it to the agent."""
     own_torch = _own_torch()
     if own_torch and own_torch.usable:
         return sys.executable

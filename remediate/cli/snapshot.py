@@ -42,14 +42,14 @@ def run(arguments: Namespace) -> int:
 
 
 def _users() -> list[str]:
-    """A directory service may list nobody, so the login and the homes count too."""
+    """List the names to redact. A directory service may list nobody, so the login and the homes count too."""
     system = System()
     listed = [account.name for account in system.accounts() if account.uid >= FIRST_ORDINARY_UID]
     return [*listed, *system.listdir("/home"), *(os.environ.get(name, "") for name in ("USER", "SUDO_USER"))]
 
 
 def _is_redirected() -> bool:
-    """As in `remediate snapshot > node.json`."""
+    """Whether standard output is a file, as in `remediate snapshot > node.json`."""
     try:
         return stat.S_ISREG(os.fstat(sys.stdout.fileno()).st_mode)
     except OSError:
@@ -57,7 +57,7 @@ def _is_redirected() -> bool:
 
 
 def _check_replaceable(path: Path) -> None:
-    """`remediate snapshot train.log` is a slip, not a wish to lose the log."""
+    """Refuse to overwrite anything but a snapshot: `remediate snapshot train.log` is a slip."""
     if path.is_file() and path.stat().st_size:
         try:
             files.load_snapshot(path)

@@ -43,7 +43,7 @@ def override(evidence: Evidence) -> Iterator[Finding]:
 
 
 def newcomers(evidence: Evidence) -> Iterator[Finding]:
-    """What has come to lie below a port since we cleared it."""
+    """Report a port that we cleared and that redirects again, or has new devices below it."""
     for change in evidence.snapshot.journal.in_state("kept"):
         for readback in change.readbacks:
             problem = unmet(readback, evidence.snapshot) if readback.kind == "redirect-cleared" else None

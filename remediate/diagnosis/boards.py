@@ -2,13 +2,13 @@
 
 import fnmatch
 import functools
-from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, model_validator
 
-from remediate.diagnosis.knowledge import Entry, Sources, Text, load
+from remediate.diagnosis.knowledge import Entry, Sources, Text, parse
+from remediate.model.settings import Settings
 from remediate.model.snapshot import Snapshot
 
 Setting = Literal["iommu", "above_4g", "resizable_bar"]
@@ -46,17 +46,16 @@ class Families(Entry):
     board: tuple[Family, ...]
 
 
-def check_files(paths: Sequence[Path]) -> None:
-    """Raises ValueError, naming the file and its first mistake."""
-    try:
-        list(_own(paths))
-    except ValueError as error:
-        raise ValueError(f"p2p_boards: {error}") from None
+def own_families(settings: Settings) -> list[Family]:
+    """Parse the files of p2p_boards. Raises ValueError, naming a file and its first mistake."""
+    return [
+        each for path, text in settings.texts("boards").items() for each in parse(path, text, Families).board
+    ]
 
 
-def how_to_enable(setting: Setting, snapshot: Snapshot, own: Sequence[Path] = ()) -> str:
+def how_to_enable(setting: Setting, snapshot: Snapshot, settings: Settings) -> str:
     usual = "VT-d" if setting == "iommu" and snapshot.cpu.vendor == "intel" else USUAL_NAMES[setting]
-    for family in (*_own(own), *_shipped()):
+    for family in (*own_families(settings), *shipped_families()):
         if getattr(family, setting) and family.includes(snapshot):
             place = f"{family.family}: {getattr(family, setting)}; source: {family.sources[0]}"
             return f"Enable {usual} in the firmware's setup ({place})."
@@ -67,15 +66,7 @@ def _matches(pattern: str, text: str | None) -> bool:
     return fnmatch.fnmatchcase(" ".join((text or "").lower().split()), pattern.lower())
 
 
-def _own(paths: Sequence[Path]) -> Iterator[Family]:
-    for path in map(Path.expanduser, paths):
-        files = sorted(path.glob("[!.]*.[tT][oO][mM][lL]")) if path.is_dir() else [path]
-        if not files:
-            raise ValueError(f"{path} holds no .toml file")
-        for file in files:
-            yield from load(file, Families).board
-
-
 @functools.cache
-def _shipped() -> tuple[Family, ...]:
-    return load(Path(__file__).with_suffix(".toml"), Families).board
+def shipped_families() -> tuple[Family, ...]:
+    path = Path(__file__).with_suffix(".toml")
+    return parse(path, path.read_text("utf-8"), Families).board

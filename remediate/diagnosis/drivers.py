@@ -17,7 +17,7 @@ def false_p2p(evidence: Evidence) -> Iterator[Finding]:
 
 
 def known_false_p2p(snapshot: Snapshot, ids: Sequence[str]) -> Finding | None:
-    """Only a suspect: versions prove nothing, and a driver that offers no peer access is in the clear."""
+    """Suspect a driver that is known for false claims of P2P, if it makes the claim here."""
     driver = snapshot.driver.loaded
     names = [name for name in claiming_p2p(snapshot, ids).values() if "GeForce" in name]
     if not driver or len(names) < 2:
@@ -51,7 +51,7 @@ def claiming_p2p(snapshot: Snapshot, ids: Sequence[str]) -> dict[str, str]:
 
 
 def failed_p2p(snapshot: Snapshot, ids: Sequence[str]) -> Finding:
-    """The cause, where turning P2P off helps and no entry says why. Only GeForce cards may lack it."""
+    """Name the cause where turning P2P off helps and no entry says why. Only GeForce cards may lack it."""
     geforce = any("GeForce" in name for name in claiming_p2p(snapshot, ids).values())
     return Finding(
         cause="driver-false-p2p" if geforce else "unknown",
@@ -102,7 +102,7 @@ def mismatch(evidence: Evidence) -> Iterator[Finding]:
 
 
 def hmm(evidence: Evidence) -> Iterator[Finding]:
-    """Only the open modules have HMM. nvidia-smi does not use nvidia_uvm, so it goes on working."""
+    """Report HMM, which only the open modules have, as the reason why CUDA fails while nvidia-smi works."""
     snapshot, driver = evidence.snapshot, evidence.snapshot.driver
     if driver.hmm_disabled or evidence.passed:
         return

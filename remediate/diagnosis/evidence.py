@@ -30,12 +30,12 @@ class Evidence:
 
     @property
     def suspicion(self) -> Severity:
-        """For a state that breaks P2P on some nodes only: a measured pass clears it."""
+        """The severity of a state that breaks P2P on some nodes only: a measured pass clears it."""
         return "note" if self.passed else "warning"
 
     @property
     def certainty(self) -> Severity:
-        """For a state that is bound to break jobs, unless a measured pass shows a way around it."""
+        """The severity of a state that is bound to break jobs, unless a measured pass shows otherwise."""
         return "warning" if self.passed else "fault"
 
     @property
@@ -44,7 +44,7 @@ class Evidence:
 
     @property
     def nccl_cannot_start(self) -> bool:
-        """Its errors say little, and the verifier may take one for an obstacle or for a crash."""
+        """Whether NCCL failed at its start, which the verifier may take for an obstacle or for a crash."""
         result = self.verification
         if result is None:
             return False
@@ -59,7 +59,7 @@ class Evidence:
         return self.verification is not None and self.verification.cause == cause
 
     def logged(self, pattern: str, device: PciDevice | None = None) -> list[str]:
-        """The kernel's lines that match. Those of an Xid name a device without its function."""
+        """Find the kernel's lines that match, and name `device` if given. An Xid omits the function."""
         lines = [line for line in self.snapshot.kernel_log if re.search(pattern, line)]
         if device is None:
             return lines

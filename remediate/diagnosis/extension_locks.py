@@ -15,7 +15,7 @@ def left_behind(evidence: Evidence) -> Iterator[Finding]:
 
 
 def describe(locks: Iterable[ExtensionLock]) -> list[Finding]:
-    """A lock is never a fault of the node, so it cannot fail an audit or explain a failed copy."""
+    """Make a finding of each lock. None is a fault, so none fails an audit or explains a failed copy."""
     return sorted(map(_finding, locks), key=lambda finding: finding.severity != "warning")
 
 

@@ -18,7 +18,7 @@ FORCES_BAR1_P2P = re.compile(r"(RMForceStaticBar1|RMPcieP2PType)=(0x)?0*1\b", re
 
 
 def lacks_window(evidence: Evidence, gpu: PciDevice) -> bool:
-    """The kernel's own `no space` lines prove nothing, as it often succeeds at a second attempt."""
+    """Whether a GPU's memory got no address. The kernel's `no space` proves nothing, as it tries again."""
     if evidence.snapshot.nvml_gpu(gpu):
         return False
     unassigned = any(bar.size >= SMALLEST_MEMORY_BAR and not bar.start for bar in gpu.bars)
@@ -34,7 +34,7 @@ def above_4g(evidence: Evidence) -> Iterator[Finding]:
             evidence=f"no address space was found for the memory of {addresses(without)}",
             next_step="Give the VM a larger 64-bit PCI window, and boot it with UEFI."
             if snapshot.hypervisor
-            else boards.how_to_enable("above_4g", snapshot, evidence.settings.boards),
+            else boards.how_to_enable("above_4g", snapshot, evidence.settings),
             severity=evidence.certainty,
         )
 
@@ -46,7 +46,7 @@ def small_bar(evidence: Evidence) -> Iterator[Finding]:
 
 
 def bar_too_small(snapshot: Snapshot, settings: Settings) -> Finding | None:
-    """A patched driver reaches a peer through BAR1, which must then span its memory. Stock ones need not."""
+    """Find a BAR1 that is smaller than its GPU's memory, where a patched driver uses it for peer access."""
     ids = settings.gpu_ids
     if not snapshot.driver.open_modules or drivers.known_false_p2p(snapshot, ids):
         return None
@@ -60,7 +60,7 @@ def bar_too_small(snapshot: Snapshot, settings: Settings) -> Finding | None:
                 cause="bar-small",
                 evidence=f"the driver offers peer access through BAR1, but {gpu.address} has a BAR1 of "
                 f"{gpu.bar1_bytes >> 20} MiB for {(gpu.memory_bytes or 0) >> 20} MiB of memory",
-                next_step=f"{boards.how_to_enable('resizable_bar', snapshot, settings.boards)} "
+                next_step=f"{boards.how_to_enable('resizable_bar', snapshot, settings)} "
                 "It needs Above 4G Decoding on and CSM off. Failing that, use NVIDIA's own driver.",
             )
     return None

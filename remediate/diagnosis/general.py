@@ -89,7 +89,7 @@ def unread(evidence: Evidence) -> Iterator[Finding]:
 
 
 def unexplained(evidence: Evidence, found: Sequence[Finding]) -> list[Finding]:
-    """A result other than a pass always has a cause and a next step."""
+    """Give a cause and a next step to a result that is no pass, if no other finding does."""
     result = evidence.verification
     if result is None or result.result == "pass":
         return []

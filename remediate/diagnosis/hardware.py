@@ -92,7 +92,7 @@ def failing(evidence: Evidence, found: Sequence[Finding]) -> list[Finding]:
 
 
 def _sign(evidence: Evidence, found: Sequence[Finding]) -> str | None:
-    """A failure in which peer-to-peer has no part."""
+    """Describe a failure in which peer-to-peer has no part, if there is one."""
     result = evidence.verification
     if result is None or not evidence.failed:
         return None

@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 from remediate.diagnosis import boards
 from remediate.diagnosis.evidence import Evidence
 from remediate.model import cmdline, iommu_arguments
 from remediate.model.findings import Finding
+from remediate.model.settings import Settings
 from remediate.model.snapshot import Snapshot
 
 FAULT = re.compile(r"IO_PAGE_FAULT|DMAR: .*Request device|arm-smmu.*(event|fault)", re.IGNORECASE)
@@ -36,7 +36,7 @@ def mode(evidence: Evidence) -> Iterator[Finding]:
         yield deliberate_choice(opposed, current)
     elif current == "off" and snapshot.iommu.offered_by_firmware is False:
         wanted = evidence.settings.virtualization is True or snapshot.virtualization.assigned
-        finding = off_in_firmware(snapshot, evidence.settings.boards)
+        finding = off_in_firmware(snapshot, evidence.settings)
         yield finding.model_copy(update={"severity": "warning" if wanted else "note"})
 
 
@@ -54,7 +54,7 @@ def guest(evidence: Evidence) -> Iterator[Finding]:
 
 
 def gpu_faults(snapshot: Snapshot, ids: Sequence[str]) -> list[str]:
-    """Intel and older AMD kernels leave the domain out of the address, and some write the bus in 0x form."""
+    """Find the IOMMU faults that name a GPU. Kernels may omit the domain, or write the bus with 0x."""
     names = [gpu.address[-7:] for gpu in snapshot.host_gpus(ids)]
     lines = (line for line in snapshot.kernel_log if FAULT.search(line))
     return [line for line in lines if any(name in line.replace("0x", "") for name in names)]
@@ -90,9 +90,9 @@ def host_at_fault(snapshot: Snapshot) -> Finding:
     )
 
 
-def off_in_firmware(snapshot: Snapshot, own_boards: Sequence[Path] = ()) -> Finding:
+def off_in_firmware(snapshot: Snapshot, settings: Settings) -> Finding:
     return Finding(
         cause="iommu-off",
         evidence="the firmware offers no IOMMU, so no device can be passed through to a VM",
-        next_step=boards.how_to_enable("iommu", snapshot, own_boards),
+        next_step=boards.how_to_enable("iommu", snapshot, settings),
     )

@@ -62,7 +62,7 @@ def memlock(evidence: Evidence) -> Iterator[Finding]:
 
 
 def not_the_node(evidence: Evidence, found: Sequence[Finding]) -> list[Finding]:
-    """Only a DDP run that passed, with nothing else to follow up, clears a node."""
+    """Clear the node, if DDP passed and there is nothing else to follow up."""
     result = evidence.verification
     if not (result and evidence.passed and "ddp" in result.checks_run):
         return []

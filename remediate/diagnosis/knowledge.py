@@ -1,13 +1,12 @@
 """Read a TOML file of knowledge into a model, with errors that name the entry at fault."""
 
 import difflib
-import sys
 from pathlib import Path
 from typing import Annotated, Any, TypeVar, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from remediate.util import user_files
+from remediate.util.toml import tomllib
 
 # Text pasted from a manual brings no-break spaces along.
 Text = Annotated[
@@ -35,15 +34,10 @@ class Entry(BaseModel):
 Tables = TypeVar("Tables", bound=Entry)
 
 
-def load(path: Path, model: type[Tables]) -> Tables:
-    """Each of `model`'s fields is an array of tables. Raises ValueError."""
-    if sys.version_info >= (3, 11):
-        import tomllib
-    else:
-        import tomli as tomllib
-
+def parse(path: Path, text: str, model: type[Tables]) -> Tables:
+    """Parse a file's text into a model whose fields are arrays of tables. Raises ValueError."""
     try:
-        data = tomllib.loads(user_files.read_text(path))
+        data = tomllib.loads(text)
         # [board] for [[board]] can mean only one thing.
         return model.model_validate({k: [v] if isinstance(v, dict) else v for k, v in data.items()})
     except tomllib.TOMLDecodeError as error:

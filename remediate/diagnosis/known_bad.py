@@ -4,7 +4,7 @@ import functools
 import re
 from pathlib import Path
 
-from remediate.diagnosis.knowledge import Entry, Sources, Text, load
+from remediate.diagnosis.knowledge import Entry, Sources, Text, parse
 
 
 def release(version: str) -> tuple[int, ...]:
@@ -37,4 +37,5 @@ class KnownBad(Entry):
 
 @functools.cache
 def known_bad() -> KnownBad:
-    return load(Path(__file__).with_name("drivers.toml"), KnownBad)
+    path = Path(__file__).with_name("drivers.toml")
+    return parse(path, path.read_text("utf-8"), KnownBad)

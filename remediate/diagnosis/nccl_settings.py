@@ -7,6 +7,7 @@ from remediate.diagnosis.evidence import Evidence
 from remediate.model.findings import Finding, Severity
 from remediate.nccl import conf
 from remediate.nccl.managed import CONF, Managed
+from remediate.util.text import listed
 
 JOB = "the checks' environment"
 
@@ -21,9 +22,8 @@ def misread(evidence: Evidence) -> Iterator[Finding]:
     for path, text in {CONF: state.files.get(CONF, ""), **state.user_files}.items():
         problems = _misread_lines(text, Managed.within(text).variables)
         if problems:
-            more = f"; and {len(problems) - 5} more" if len(problems) > 5 else ""
             yield _finding(
-                f"NCCL misreads {path}: {'; '.join(problems[:5])}{more}",
+                f"NCCL misreads {path}: {listed(problems, 5, '; ')}",
                 "Write each as NAME=value, once, with no quotes, spaces, `export` or comment.",
             )
     if state.private:
@@ -88,14 +88,14 @@ def socket_interface(evidence: Evidence) -> Iterator[Finding]:
             yield Finding(
                 cause="socket-interface",
                 evidence=f"NCCL_SOCKET_IFNAME={wanted!r} in {place} matches none of this node's interfaces "
-                f"({', '.join(interfaces[:8])}{', ...' if len(interfaces) > 8 else ''})",
+                f"({listed(interfaces)})",
                 next_step="Name an interface that exists, or remove the setting.",
                 severity=evidence.certainty if certain else "warning",
             )
 
 
 def p2p_off(evidence: Evidence) -> Iterator[Finding]:
-    """Whether ours or not, such a setting outlives its reason unless someone is reminded of it."""
+    """Remind the user of a setting that keeps NCCL off P2P, so that it does not outlive its reason."""
     for place, variables in _sources(evidence):
         if place in (CONF, JOB) and conf.limits_p2p(variables):
             name = "NCCL_P2P_DISABLE" if conf.disables_p2p(variables) else "NCCL_P2P_LEVEL"
@@ -120,12 +120,12 @@ def _sources(evidence: Evidence) -> list[Source]:
 
 
 def _file(path: str, text: str) -> Source:
-    """NCCL 2.30 copes with Windows line endings, so they earn a warning and no more."""
+    """Read a file's variables. NCCL 2.30 copes with Windows line endings, so we do too."""
     return Source(path, conf.variables(text.replace("\r\n", "\n")))
 
 
 def _applies(evidence: Evidence, place: str, name: str, value: str) -> bool:
-    """For certain: a script may export it only on other nodes, and a home may be another user's."""
+    """Whether a setting is sure to reach the job. A script may be conditional, and a home another user's."""
     user = evidence.verification.user if evidence.verification else None
     files = (CONF, "/etc/environment")
     return place in files or place.endswith(f"/{user}/.nccl.conf") or evidence.environment.get(name) == value

@@ -58,7 +58,7 @@ def degraded(evidence: Evidence) -> Iterator[Finding]:
 
 
 def _reading(tree: PciTree, device: PciDevice) -> Reading | None:
-    """None unless both ends are known: a narrow slot is a design, not a fault."""
+    """Read a link if both its ends are known, since a narrow slot is a design and not a fault."""
     port = tree.devices.get(device.parent or "")
     if not (device.link and device.responds and port and port.link):
         return None

@@ -60,7 +60,7 @@ BEYOND_THE_LADDER: tuple[Cause, ...] = ("fabric-manager", "socket-interface", "n
 def diagnose(
     snapshot: Snapshot, settings: Settings, verification: Verification | None = None
 ) -> list[Finding]:
-    """Likeliest first."""
+    """Apply every rule, and return the findings, likeliest first."""
     evidence = Evidence(snapshot, settings, verification)
     findings = [finding for rule in RULES for finding in rule(evidence)]
     if not _settling(evidence, findings):

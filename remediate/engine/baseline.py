@@ -36,7 +36,7 @@ class Baseline(Record):
 
 
 def traits(snapshot: Snapshot, gpu_ids: Sequence[str]) -> dict[str, str]:
-    """What bears on P2P, by a name that a finding can use."""
+    """Describe all that bears on P2P, under names that a finding can use."""
     tree, gpus = snapshot.tree, snapshot.gpus(gpu_ids)
     found = {
         "BIOS": snapshot.board.bios_version,
@@ -172,7 +172,7 @@ def _drift_from_settings(session: NodeSession) -> Iterator[Finding]:
 
 
 def _drift_from_journal(snapshot: Snapshot) -> Iterator[Finding]:
-    """A repair of ours that someone has taken out again."""
+    """Find repairs of ours that someone has taken out again."""
     kept = BootArguments()
     for change in snapshot.journal.in_state("kept"):
         kept = kept.then(change.arguments)

@@ -1,8 +1,10 @@
 """Read the `p2p_` settings from a host's data, and check the files that they name."""
 
+import contextlib
 import difflib
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
@@ -10,6 +12,7 @@ from pydantic import ValidationError
 from remediate.diagnosis import boards
 from remediate.model.settings import PREFIX, Settings
 from remediate.nccl import profiles
+from remediate.util.user_files import Unreadable, read_text
 
 
 class SettingsError(ValueError):
@@ -30,17 +33,53 @@ def parse_settings(data: Mapping[str, Any]) -> Settings:
         mistakes += _explain(error, ours)
     if mistakes:
         raise SettingsError("\n".join(sorted(mistakes)))
-    try:
-        _check_named_files(settings)
-    except ValueError as error:
-        raise SettingsError(str(error)) from None
+    return _with_named_files(settings)
+
+
+def _with_named_files(settings: Settings) -> Settings:
+    with _reporting("p2p_nccl_templates: "):
+        templates = _read_templates(settings.nccl_templates.expanduser()) if settings.nccl_templates else {}
+    with _reporting("p2p_boards: "):
+        tables = {
+            file: read_text(file) for path in settings.boards for file in _board_files(path.expanduser())
+        }
+        settings = settings.with_texts(boards=tables, nccl_templates=templates)
+        boards.own_families(settings)
+    with _reporting(""):
+        profiles.check_settings(settings)
     return settings
 
 
-def _check_named_files(settings: Settings) -> None:
-    if settings.nccl_env or settings.nccl_templates or settings.nccl_profile not in ("auto", "keep"):
-        profiles.check_settings(settings)
-    boards.check_files(settings.boards)
+@contextlib.contextmanager
+def _reporting(prefix: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise SettingsError(f"{prefix}{error}") from None
+
+
+def _board_files(path: Path) -> list[Path]:
+    files = sorted(path.glob("[!.]*.[tT][oO][mM][lL]")) if path.is_dir() else [path]
+    if not files:
+        raise ValueError(f"{path} holds no .toml file")
+    return files
+
+
+def _read_templates(place: Path) -> dict[Path, str]:
+    """Read the profiles in a file or a folder, and all that they may include."""
+    try:
+        folder, files = (place.parent, [place]) if place.is_file() else (place, list(place.iterdir()))
+    except OSError as error:
+        raise ValueError(f"cannot read {place}: {error.strerror}") from None
+    texts = {path: read_text(path) for path in files if profiles.FILE_NAME.fullmatch(path.name)}
+    pending = list(texts.values())
+    while pending:
+        for name in profiles.included_by(pending.pop()):
+            for path in {folder / name} - texts.keys() if name else set(folder.rglob("*")) - texts.keys():
+                with contextlib.suppress(Unreadable):  # rendering names one that is needed
+                    texts[path] = read_text(path)
+                    pending.append(texts[path])
+    return texts
 
 
 def _explain(error: ValidationError, data: Mapping[str, Any]) -> list[str]:

@@ -24,7 +24,7 @@ LEFT_DRAINED = Finding(
 
 
 def kind_of(session: NodeSession, operation: str) -> Hashable:
-    """Nodes of one kind share a canary."""
+    """Return a key that is the same for the nodes which share a canary."""
     snapshot = session.view.snapshot()
     gpus = sorted(gpu.id for gpu in snapshot.gpus(session.settings.gpu_ids))
     return (operation, snapshot.board.title, snapshot.cpu.model, *gpus)
@@ -86,7 +86,7 @@ def _drained(session: NodeSession, scheduler: Scheduler | None) -> Iterator[None
 
 
 def remember_drain(session: NodeSession) -> None:
-    """On the node, so that a later run from any controller knows the drain to be ours."""
+    """Record our drain on the node, so that a later run from any controller knows it to be ours."""
     if session.result.drained and not session.view.snapshot().journal.drain:
         with session.leased():
             note = DrainNote(run=session.run_id, by="command" if session.settings.drain_command else "slurm")

@@ -7,7 +7,7 @@ from remediate.model.snapshot import Snapshot
 
 
 def remove_stale(client: AgentClient, snapshot: Snapshot) -> list[Finding]:
-    """Cured findings for the locks that were removed, and others for those that were left."""
+    """Remove the stale locks. Return cured findings for them, and open ones for the locks that stay."""
     paths = [lock.path for lock in snapshot.extension_locks if lock.removable]
     tried = client.remove_locks(paths) if paths else []
     return describe([*tried, *(lock for lock in snapshot.extension_locks if not lock.removable)])

@@ -13,7 +13,7 @@ from remediate.planning import verify_policy
 def measure(
     client: AgentClient, view: NodeView, settings: Settings, log: Callable[[str], None], extra: VerifyRequest
 ) -> Verification:
-    """The keys of `extra` win over those that the settings give."""
+    """Verify the node, or say why it cannot be. The keys of `extra` win over the settings."""
     snapshot = view.recent_snapshot()
     obstacle = verify_policy.obstacle(snapshot, settings)
     if obstacle:

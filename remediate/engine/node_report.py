@@ -58,7 +58,7 @@ def node_report(session: NodeSession, mode: str, dry: bool) -> NodeReport:
 
 
 def _merged(found: Sequence[Finding], noted: Sequence[Finding]) -> tuple[Finding, ...]:
-    """What the run met says more than a rule's view of the same cause. Open findings come first."""
+    """Merge findings, gravest first. One that the run met replaces a rule's suspicion of the same cause."""
     told = {finding.cause for finding in noted if finding.severity != "note"}
     said = {finding.evidence for finding in noted}
     rest = [f for f in found if f.evidence not in said and not (f.cause in told and f.severity != "fault")]

@@ -51,7 +51,7 @@ class Rollout:
 
     @contextlib.contextmanager
     def candidate(self, name: str, kind: Hashable) -> Iterator[None]:
-        """A node that may need a turn keeps its slot, since it stays drained while it waits for that."""
+        """Let a node that may need a turn keep its slot, since it stays drained while it waits for that."""
         self._candidates[name] = self._groups[kind]
         try:
             yield
@@ -61,7 +61,7 @@ class Rollout:
 
     @contextlib.contextmanager
     def slot(self, name: str) -> Iterator[None]:
-        """Room under the cap, for a node that is drained to be measured."""
+        """Wait for room under the cap, for a node that is drained to be measured."""
         group = self._candidates.get(name)
         if name not in self._down:
             self._wait_until(lambda: self._has_room(name), lambda: self._stopped(group))
@@ -95,7 +95,7 @@ class Rollout:
             self._leave(name)
 
     def stays_down(self, name: str) -> None:
-        """The node is lost, or left drained, and goes on counting against the cap."""
+        """Go on counting a node against the cap, as it is lost or left drained."""
         self._down.add(name)
         self._staying_down.add(name)
         if len(self._staying_down) >= self.max_down:

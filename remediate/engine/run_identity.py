@@ -12,7 +12,7 @@ from remediate.agent.system import System
 
 
 def new_run_id() -> str:
-    """Sorts by time."""
+    """Make an id that sorts by time."""
     now = time.time()
     return (
         f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime(now))}-{int(now % 1 * 1000):03}{secrets.token_hex(1)}"
@@ -28,7 +28,7 @@ def lease_owner(run_id: str) -> str:
 
 
 def has_died(owner: str) -> bool:
-    """Known only of a controller on this machine. Another's lease has to lapse."""
+    """Whether a lease's owner was a process on this machine that has ended. Another's lease has to lapse."""
     match = re.search(rf", pid (\d{{1,9}}), {_process_space()}$", owner)
     if not match:
         return False
@@ -41,6 +41,6 @@ def has_died(owner: str) -> bool:
 
 
 def _process_space() -> str:
-    """The same for two processes only if a pid means the same to both."""
+    """Return a key that two processes share only if a pid means the same to both."""
     identity = (boot_id(), System().readlink("/proc/self/ns/pid"), socket.gethostname())
     return hashlib.sha256(repr(identity).encode()).hexdigest()[:8]

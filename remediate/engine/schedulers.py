@@ -26,7 +26,7 @@ COMMAND_SECONDS_AT_LEAST = 30  # a short wait for jobs must not cut `undrain` of
 class Scheduler(ABC):
     @abstractmethod
     def drained_by(self, ours_on_record: bool) -> str | None:
-        """ "us", another's reason, or None for a node in service."""
+        """Return "us", the reason that someone else gave, or None for a node in service."""
 
     @abstractmethod
     def drain(self) -> None: ...
@@ -38,7 +38,7 @@ class Scheduler(ABC):
         return []
 
     def wait_until_rejoined(self) -> None:
-        """After a reboot, before `resume`."""
+        """Wait until the scheduler has noticed a reboot. Call it before `resume`."""
         return
 
 
@@ -71,7 +71,7 @@ class Slurm(Scheduler):
         return "us" if is_ours else reason
 
     def wait_until_rejoined(self) -> None:
-        """Slurm marks a node down when slurmd reports the reboot, even if that comes after a resume."""
+        """Wait for slurmd's report of the reboot, which marks the node down even after a resume."""
         deadline = time.monotonic() + REJOIN_SECONDS
         while self._daemon_started and time.monotonic() < deadline:
             shown = self._ask("scontrol", "show", "node", self.name).stdout

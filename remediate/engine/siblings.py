@@ -41,7 +41,7 @@ def _slowest_copy(session: NodeSession) -> float | None:
 
 
 def _odd_traits(own: dict[str, str], values: dict[str, Counter[str]], family: int) -> Iterator[str]:
-    """Where another value is at least as common. Of two nodes that disagree, either may be the odd one."""
+    """Describe each trait for which another value is as common. Of two nodes, either may be the odd one."""
     for name, counts in values.items():
         mine = own.get(name)
         if mine is None:

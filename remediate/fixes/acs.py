@@ -17,7 +17,7 @@ SETTING = {"switch": "switches", "root": "direct"}
 
 @dataclass(frozen=True)
 class AcsDirect(Fix):
-    """`scope` is "switch" for the GPUs' switch ports, or "root" for their root ports too."""
+    """Clear ACS redirect on the GPUs' "switch" ports, or on their "root" ports too."""
 
     scope: acs_topology.Scope
     declared: bool = False
@@ -92,7 +92,7 @@ class AcsDirect(Fix):
 
 
 def _will_redirect_again(snapshot: Snapshot, port: PciDevice, configured: Args) -> bool:
-    """A port that was cleared at run time, as with setpci, redirects again from the next boot."""
+    """Whether a port was cleared only at run time, as with setpci, and so redirects after a reboot."""
     if not (snapshot.iommu.units and port.acs and port.acs.capability & ACS_ISOLATION & ACS_REDIRECT):
         return False
     listed = acs_topology.listed_ports(configured) + acs_topology.listed_ports(
@@ -115,7 +115,7 @@ def _refuse_if_passed_through(snapshot: Snapshot, ports: list[PciDevice]) -> Non
 
 
 def _edit(configured: Args, paths: list[str]) -> BootArguments:
-    """One list with the old ports and the new. Other `pci=` options stay."""
+    """Merge the old ports and the new into one list. Other `pci=` options stay."""
     replaced = tuple(
         arg
         for arg in cmdline.for_kernel(configured)

@@ -28,7 +28,7 @@ class Option(Record):
 
 
 class Change(Record):
-    """Frozen data: `--dry` prints it, the agent applies it, and the journal keeps it across reboots."""
+    """What a fix proposes. `--dry` prints it, the agent applies it, and the journal keeps it across boots."""
 
     fix: str
     summary: str
@@ -58,7 +58,7 @@ class FixContext:
 
     @property
     def p2p_may_be_at_fault(self) -> bool:
-        """False when there are no pairs, or when the driver already keeps the broken ones off P2P."""
+        """Whether there are pairs of GPUs, and the driver does not already keep the broken ones off P2P."""
         broken = (
             [pair for pair in self.verification.pairs if pair.status in BROKEN] if self.verification else []
         )
@@ -67,10 +67,10 @@ class FixContext:
 
 
 class Fix(ABC):
-    """Pure. Subclasses are frozen dataclasses, so that their `repr` identifies them."""
+    """A pure rule that proposes a change. Subclasses are frozen dataclasses, identified by their `repr`."""
 
     def query(self, snapshot: Snapshot, settings: Settings) -> Query | None:
-        """A read-only request to the agent, for what a probe is too brief to find out."""
+        """Name a read-only request to the agent, whose result `propose` needs and a probe does not give."""
         return None
 
     @abstractmethod

@@ -209,12 +209,12 @@ def _lacks_plugin(snapshot: Snapshot) -> bool:
 
 
 def _uses_driver(snapshot: Snapshot) -> bool:
-    """With every GPU given to VMs, the module finds nothing to drive and does not stay loaded."""
+    """Whether the host needs the module. With every GPU given to VMs, it does not stay loaded."""
     return bool(snapshot.driver.loaded or snapshot.host_gpus())
 
 
 def _kernels(snapshot: Snapshot) -> tuple[str, ...]:
-    """The running one, which trials and fallbacks boot, and the one that the next ordinary boot starts."""
+    """List the running kernel, which trials and fallbacks boot, and that of the next ordinary boot."""
     entry = next_boot(snapshot)
     newest = max((k for k in snapshot.boot.kernels if "rescue" not in k), key=naming.numbers, default=None)
     return tuple(dict.fromkeys(filter(None, (snapshot.kernel, (entry and entry.kernel) or newest))))

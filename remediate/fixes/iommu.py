@@ -14,7 +14,7 @@ from remediate.model.snapshot import Snapshot
 
 @dataclass(frozen=True)
 class IommuPassthrough(Fix):
-    """As a rung, it leaves deliberate choices alone. `declared`, it overrides them."""
+    """Put the IOMMU in passthrough mode. Only if `declared` does it override someone's deliberate choice."""
 
     declared: bool = False
 
@@ -76,7 +76,7 @@ def _refuse_where_harmful(context: FixContext, mode: str, opposed: tuple[str, ..
             "Name the right ones in p2p_kernel_args.",
         )
     if mode == "off" and snapshot.iommu.offered_by_firmware is False:
-        raise Refused.over(diagnosis.off_in_firmware(snapshot, context.settings.boards))
+        raise Refused.over(diagnosis.off_in_firmware(snapshot, context.settings))
     if mode == "translated" and not opposed and iommu_arguments.asks_for_passthrough(snapshot.booted):
         raise Refused(
             "iommu-translated",

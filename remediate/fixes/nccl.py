@@ -21,7 +21,7 @@ SIDESTEPPED = Finding(
 
 @dataclass(frozen=True)
 class NcclProfile(Fix):
-    """`env` wins over the profile. With no `profile`, whichever the node has stays."""
+    """Write a profile, with `env` over it. With no `profile`, the one that the node has stays."""
 
     profile: str | None
     env: tuple[tuple[str, str], ...] = ()
@@ -32,7 +32,7 @@ class NcclProfile(Fix):
         if self.profile:
             with _refusing_mistakes():
                 node = profiles.node_facts(context.snapshot, context.settings.gpu_ids)
-                profile = profiles.named(self.profile, context.settings.nccl_templates, node)
+                profile = profiles.named(self.profile, context.settings, node)
             wanted = Managed(profile.name, profile.variables, wanted.env)
         steps = wanted.steps(state)
         if not steps:
@@ -63,7 +63,7 @@ class BestNcclProfile(Fix):
         if not settings.workarounds:
             raise _forbidden("no NCCL profile was tried", "note")
         with _refusing_mistakes():
-            found = profiles.every(settings.nccl_templates, profiles.node_facts(snapshot, settings.gpu_ids))
+            found = profiles.every(settings, profiles.node_facts(snapshot, settings.gpu_ids))
         written = Managed.on(snapshot.nccl)
         env = written.env or settings.nccl_env
         others = conf.variables(without_ours(snapshot.nccl.files.get(CONF, "")))

@@ -38,6 +38,6 @@ def from_ansible(
             "leave one out with limit="
         )
     if not hosts:
-        raise InventoryError(f"{found.title} has no hosts" + f" that match {limit!r}" * bool(limit))
+        raise InventoryError(f"{found.title} has no hosts" + (f" that match {limit!r}" if limit else ""))
     groups = {group: [hosts[name] for name in found.members(group)] for group in found.groups}
     return {group: members for group, members in groups.items() if members}

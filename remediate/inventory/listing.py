@@ -99,7 +99,8 @@ def read(sources: Sequence[Path], limit: str | None) -> Listing:
     for source in sources:
         _check(source)
     title = ", ".join(map(str, sources))
-    options = [f"--inventory={source.absolute()}" for source in sources] + [f"--limit={limit}"] * bool(limit)
+    options = [f"--inventory={source.absolute()}" for source in sources]
+    options += [f"--limit={limit}"] if limit else []
     try:
         done = subprocess.run(
             [sys.executable, "-c", PROGRAM, *options],
@@ -122,7 +123,7 @@ def read(sources: Sequence[Path], limit: str | None) -> Listing:
 
 
 def _locale() -> dict[str, str]:
-    """Ansible refuses to start in any but a UTF-8 locale, and in one that is not installed."""
+    """Choose a locale that Ansible accepts: UTF-8, and installed."""
     return {"LC_ALL": "C.UTF-8"} if sys.platform == "linux" else {}
 
 

@@ -34,7 +34,7 @@ AS_CONFIGURATION = (
 
 
 def parse(arguments: str) -> dict[str, str]:
-    """Options by their lower-case names in ssh_config. Raises ValueError."""
+    """Return the options by their lower-case names in ssh_config. Raises ValueError."""
     try:
         flags, rest = getopt.getopt(shlex.split(arguments), f"Ao:J:F:i:l:p:{HARMLESS_FLAGS}")
     except getopt.GetoptError as error:
@@ -73,7 +73,7 @@ def applied(options: dict[str, str], data: dict[str, Any]) -> dict[str, Any]:
 
 
 def _through(hops: str, configuration: str | None) -> str:
-    """As ssh itself runs a jump. A ProxyJump under `Host *` would apply to the jump host too."""
+    """Spell a jump as a command, as ssh does. A ProxyJump under `Host *` would apply to the jump host too."""
     if hops.lower() == "none":
         return "none"
     earlier, _, last = hops.rpartition(",")
@@ -86,7 +86,7 @@ def _through(hops: str, configuration: str | None) -> str:
 
 @functools.cache
 def _unnamed_file(text: str) -> IO[str]:
-    """The cache keeps it open. Having no name, it is gone however the run ends."""
+    """Write a file that has no name, and so is gone however the run ends. The cache keeps it open."""
     file = tempfile.TemporaryFile("w+", encoding="utf-8")  # noqa: SIM115
     file.write(text)
     file.seek(0)

@@ -25,7 +25,7 @@ OVER_SSH = ("ssh", "smart", "paramiko", "paramiko_ssh")
 
 
 class Secret(str):
-    """Stays out of tracebacks and of pyinfra's debug log."""
+    """A string that stays out of tracebacks and of pyinfra's debug log."""
 
     def __repr__(self) -> str:
         return "'***'"

@@ -81,7 +81,7 @@ def shows_pretended_isolation(tree: PciTree) -> bool:
 
 
 def listed_ports(args: Sequence[str], option: str = OPTION) -> list[str]:
-    """The list in force: a repeated option replaces the earlier ones."""
+    """Return the ports that a `pci=` option lists. A repeated option replaces the earlier ones."""
     options = [each for value in cmdline.values(args, "pci") for each in value.split(",")]
     lists = [each[len(option) :] for each in options if each.startswith(option)]
     return list(filter(None, lists[-1].split(";"))) if lists else []

@@ -48,12 +48,12 @@ def _spelling(arg: str) -> str:
 
 
 def key(arg: str) -> str:
-    """The kernel does not tell dashes from underscores in a name."""
+    """Return an argument's name, with underscores for dashes: the kernel does not tell them apart."""
     return arg.partition("=")[0].replace("-", "_")
 
 
 def for_kernel(args: Sequence[str]) -> Args:
-    """Whatever follows `--` is init's."""
+    """Return the arguments before `--`. Those after it are init's."""
     return tuple(args[: args.index(INIT_SEPARATOR)] if INIT_SEPARATOR in args else args)
 
 
@@ -62,7 +62,7 @@ def values(args: Sequence[str], name: str) -> list[str]:
 
 
 def in_effect(arg: str, args: Sequence[str]) -> bool:
-    """Present, and not overridden by a later value."""
+    """Whether an argument is present, and not overridden by a later value."""
     same_key = [other for other in for_kernel(args) if key(other) == key(arg)]
     return arg in same_key and (key(arg) in LISTS or same_key[-1] == arg)
 
@@ -73,7 +73,7 @@ def extended(args: Sequence[str], more: Sequence[str]) -> Args:
 
 
 class BootArguments(Record):
-    """An edit: each added word ends up once, after all others; each removed word nowhere."""
+    """An edit: each added argument ends up once, after all others, and each removed one nowhere."""
 
     add: Args = ()
     remove: Args = ()

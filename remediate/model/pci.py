@@ -29,7 +29,7 @@ class Acs(Record):
 
 
 class Link(Record):
-    """Speeds are in GT/s. An idle GPU lowers its link's speed, and some its width too."""
+    """A PCIe link, with speeds in GT/s. An idle GPU lowers its speed, and some its width too."""
 
     speed: float
     width: int

@@ -4,7 +4,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 
 class Record(BaseModel):
-    """Frozen, and tolerant of fields that a later release added."""
+    """A frozen model that tolerates fields which a later release added."""
 
     model_config = ConfigDict(frozen=True, extra="ignore", defer_build=True)
 

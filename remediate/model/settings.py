@@ -118,6 +118,17 @@ class Settings(BaseModel):
         "html",
     )
 
+    # The texts of the files that `boards` and `nccl_templates` name. engine/config.py loads them.
+    _texts: dict[str, dict[Path, str]] = {}
+
+    def texts(self, setting: Literal["boards", "nccl_templates"]) -> dict[Path, str]:
+        return self._texts.get(setting, {})
+
+    def with_texts(self, **texts: dict[Path, str]) -> "Settings":
+        loaded = self.model_copy()
+        loaded._texts = texts
+        return loaded
+
     @field_validator("kernel_args", mode="before")
     @classmethod
     def _kernel_args(cls, value: Any) -> tuple[str, ...]:

@@ -176,12 +176,12 @@ class Snapshot(Record):
 
     @property
     def guest_without_iommu(self) -> bool:
-        """One whose IOMMU is only switched off still has one."""
+        """Whether this is a VM that is offered no IOMMU. One that is only switched off does not count."""
         return self.hypervisor is not None and not self.iommu.units and not self.iommu.offered_by_firmware
 
     @property
     def probed(self) -> bool:
-        """False for one pieced together from pasted text, where what is absent is merely unknown."""
+        """Whether a probe made it. In one made from pasted text, what is absent is merely unknown."""
         return self.python is not None or self.boot_id is not None
 
     def nvml_gpu(self, device: PciDevice) -> NvmlGpu | None:
@@ -199,7 +199,7 @@ class Snapshot(Record):
         return [gpu for gpu in self.gpus(ids) if not gpu.bound_to_vfio]
 
     def iommu_mode(self, ids: Sequence[str] = ()) -> IommuMode:
-        """One translated GPU is enough to break its pairs."""
+        """Return the GPUs' IOMMU mode. One that is translated decides, as it breaks its pairs."""
         grouped = [device for device in self.devices if device.iommu_group is not None]
         if not grouped and not self.probed:
             return "unknown"

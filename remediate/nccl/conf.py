@@ -22,7 +22,7 @@ class Line(NamedTuple):
 
 
 def lines(text: str) -> Iterator[Line]:
-    """All but blank lines and comments. NCCL splits at the first `=`, and trims nothing."""
+    """Split a file as NCCL does: at each line's first `=`, trimming nothing. Comments are left out."""
     for number, line in enumerate(text.split("\n"), 1):
         if line.strip() and not line.lstrip("\ufeff \t").startswith("#"):
             name, equals, value = line.partition("=")
@@ -30,7 +30,7 @@ def lines(text: str) -> Iterator[Line]:
 
 
 def variables(text: str) -> dict[str, str]:
-    """The first assignment wins."""
+    """Return the variables that a file sets. The first assignment wins."""
     found: dict[str, str] = {}
     for line in lines(text):
         if line.value is not None and NAME.fullmatch(line.name):
@@ -39,7 +39,7 @@ def variables(text: str) -> dict[str, str]:
 
 
 def misreading(name: str, value: str | None) -> str | None:
-    """How NCCL takes this line otherwise than its author meant."""
+    """Say how NCCL would misread a line, if it would."""
     if value is None:
         return "it has no `=`, so it sets nothing"
     if name.startswith("\ufeff"):
@@ -87,18 +87,18 @@ def disables_p2p(settings: Mapping[str, str]) -> bool:
 
 
 def p2p_reach(settings: Mapping[str, str]) -> int:
-    """A place in LEVELS. Settings that limit nothing have the last."""
+    """Return how far the settings let P2P reach, as an index into LEVELS. No limit is the last."""
     level = "LOC" if disables_p2p(settings) else _level(settings.get("NCCL_P2P_LEVEL", ""))
     return LEVELS.index(level or LEVELS[-1])
 
 
 def limits_p2p(settings: Mapping[str, str]) -> bool:
-    """Below PXB, which is NCCL's own default on most nodes."""
+    """Whether the settings keep P2P below PXB, which is NCCL's own default on most nodes."""
     return p2p_reach(settings) < LEVELS.index("PXB")
 
 
 def selects_interface(wanted: str, interface: str) -> bool:
-    """NCCL_SOCKET_IFNAME lists prefixes. A leading `^` excludes them, and `=` makes them whole names."""
+    """Whether NCCL_SOCKET_IFNAME selects it: by a prefix, a whole name after `=`, or neither after `^`."""
     excludes = wanted.startswith("^")
     wanted = wanted.removeprefix("^")
     names = [name for entry in wanted.removeprefix("=").split(",") if (name := entry.partition(":")[0])]

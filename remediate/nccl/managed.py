@@ -45,7 +45,7 @@ class Managed:
         return {**self.profile_variables, **self.env}
 
     def steps(self, state: NcclState) -> tuple[Write, ...]:
-        """What it takes for the node's files to say this. The blocks go first, where they win."""
+        """Return the writes that make the node's files say this. Our blocks go first, where they win."""
         # Container runtimes let the last assignment win, so their file names nothing twice.
         unshadowed = {name: value for name, value in self.profile_variables.items() if name not in self.env}
         steps = []

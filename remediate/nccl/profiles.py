@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from remediate.model.settings import Settings
 from remediate.model.snapshot import Snapshot
 from remediate.nccl import conf
-from remediate.util import templates, user_files
+from remediate.util import templates
 
 if TYPE_CHECKING:
     import jinja2
@@ -52,15 +52,24 @@ def check_settings(settings: Settings) -> None:
     for name, value in settings.nccl_env.items():
         if problem := conf.misreading(name, value):
             raise ProfileError(f"p2p_nccl_env: NCCL would misread {name}={value}: {problem}")
-    own = settings.nccl_templates
     chosen = [] if settings.nccl_profile in MODES else [settings.nccl_profile]
-    for name in (*chosen, *(_files_in(own.expanduser()) if own else ())):
+    for name in (*chosen, *_own_files(settings)):
         with contextlib.suppress(LacksOnNode):
-            named(name, own, SAMPLE_NODE)
+            named(name, settings, SAMPLE_NODE)
+
+
+def included_by(text: str) -> list[str | None]:
+    """List the templates that one includes, with None for a name that is only known as it renders."""
+    import jinja2.meta
+
+    try:
+        return list(jinja2.meta.find_referenced_templates(templates.environment().parse(text)))
+    except (jinja2.TemplateSyntaxError, RecursionError):
+        return []  # rendering it will say what is wrong
 
 
 def node_facts(snapshot: Snapshot, gpu_ids: Sequence[str]) -> dict[str, Any]:
-    """What a template may use."""
+    """Return the facts that a template may use."""
     gpus = snapshot.host_gpus(gpu_ids)
     states = [snapshot.nvml_gpu(gpu) for gpu in gpus]
     links = {state and state.nvlink for state in states}
@@ -77,43 +86,50 @@ def node_facts(snapshot: Snapshot, gpu_ids: Sequence[str]) -> dict[str, Any]:
     }
 
 
-def named(name: str, own: Path | None, node: Mapping[str, Any]) -> Profile:
-    files = _files(own)
+def named(name: str, settings: Settings, node: Mapping[str, Any]) -> Profile:
+    files = _files(settings)
     if name not in files:
         nearest = difflib.get_close_matches(name.lower(), [*files, *MODES], n=1, cutoff=0)[0]
         raise ProfileError(
             f"p2p_nccl_profile={name!r} is not a profile; did you mean {nearest}? "
             f"The profiles are {', '.join(sorted(files))}"
         )
-    return _render(name, files[name], node)
+    return _render(name, files[name], settings, node)
 
 
-def every(own: Path | None, node: Mapping[str, Any]) -> list[Profile]:
-    """Those that give up the least come first."""
-    profiles = [_render(name, path, node) for name, path in _files(own).items()]
+def every(settings: Settings, node: Mapping[str, Any]) -> list[Profile]:
+    """Render all profiles. Those that give up the least come first."""
+    profiles = [_render(name, path, settings, node) for name, path in _files(settings).items()]
     return sorted(profiles, key=lambda p: (-conf.p2p_reach(p.variables), len(p.variables), p.name))
 
 
 def _one_line(text: str | None) -> str:
-    """So that nothing which a node says can start an assignment of its own."""
+    """Fold text into one line, so that nothing which a node says can start an assignment."""
     return " ".join((text or "").split())
 
 
-def _built_in() -> Path:
-    return templates.shipped("templates") / "nccl"
+@functools.cache
+def _built_in() -> dict[Path, str]:
+    return {path: path.read_text("utf-8") for path in (templates.shipped("templates") / "nccl").iterdir()}
 
 
-def _files(own: Path | None) -> dict[str, Path]:
-    return {**_files_in(_built_in()), **(_files_in(own.expanduser()) if own else {})}
+def _files(settings: Settings) -> dict[str, Path]:
+    return {**_by_name(list(_built_in())), **_own_files(settings)}
 
 
-def _files_in(place: Path) -> dict[str, Path]:
-    try:
-        paths = [place] if place.is_file() else sorted(place.iterdir())
-    except OSError as error:
-        raise ProfileError(f"p2p_nccl_templates: cannot read {place}: {error.strerror}") from None
+def _own_files(settings: Settings) -> dict[str, Path]:
+    if settings.nccl_templates is None:
+        return {}
+    place = settings.nccl_templates.expanduser()
+    found = _by_name([path for path in settings.texts("nccl_templates") if place in (path, path.parent)])
+    if not found:
+        raise ProfileError(f"p2p_nccl_templates: {place} holds no template named NAME.conf.j2")
+    return found
+
+
+def _by_name(paths: Sequence[Path]) -> dict[str, Path]:
     found: dict[str, Path] = {}
-    for path in paths:
+    for path in sorted(paths):
         match = FILE_NAME.fullmatch(path.name)
         if not match:
             continue
@@ -125,29 +141,25 @@ def _files_in(place: Path) -> dict[str, Path]:
         if name in found:
             raise ProfileError(f"{found[name]} and {path} both define the profile {name}")
         found[name] = path
-    if not found:
-        raise ProfileError(f"p2p_nccl_templates: {place} holds no template named NAME.conf.j2")
     return found
 
 
 @functools.cache
-def _environment(folder: Path) -> "jinja2.Environment":
+def _environment(folder: Path, own: tuple[tuple[Path, str], ...]) -> "jinja2.Environment":
     import jinja2
 
-    def load(name: str) -> tuple[str, str, Any] | None:
-        path = next(filter(Path.is_file, (folder / name, _built_in() / name)), None)
-        if path is None:
-            return None
-        text = user_files.read_text(path)
+    def load(name: str) -> tuple[str, str, None] | None:
+        candidates = [(path, text) for path, text in own if path == folder / name]
+        candidates += [(path, text) for path, text in _built_in().items() if path.name == name]
         # An included file may lack its last line break.
-        return text + "\n", str(path), lambda: user_files.read_text(path) == text
+        return next(((text + "\n", str(path), None) for path, text in candidates), None)
 
     return templates.environment().overlay(loader=jinja2.FunctionLoader(load), autoescape=False)
 
 
-def _render(name: str, path: Path, node: Mapping[str, Any]) -> Profile:
+def _render(name: str, path: Path, settings: Settings, node: Mapping[str, Any]) -> Profile:
     try:
-        module = _evaluate(path, node)
+        module = _evaluate(path, settings, node)
         auto = bool(getattr(module, "auto", True))
     except Exception as error:  # a template can raise anything
         raise _explain(path, error, node) from None
@@ -163,8 +175,8 @@ def _render(name: str, path: Path, node: Mapping[str, Any]) -> Profile:
     return Profile(name, variables, auto)
 
 
-def _evaluate(path: Path, node: Mapping[str, Any]) -> Any:
-    environment = _environment(path.parent.absolute())
+def _evaluate(path: Path, settings: Settings, node: Mapping[str, Any]) -> Any:
+    environment = _environment(path.parent, tuple(settings.texts("nccl_templates").items()))
     try:
         return environment.get_template(path.name).make_module(dict(node))
     except Exception:
@@ -174,8 +186,6 @@ def _evaluate(path: Path, node: Mapping[str, Any]) -> Any:
 def _explain(path: Path, error: Exception, node: Mapping[str, Any]) -> ProfileError:
     import jinja2
 
-    if isinstance(error, user_files.Unreadable):
-        return ProfileError(str(error))
     frames = traceback.extract_tb(error.__traceback__)
     in_templates = [frame for frame in frames if FILE_NAME.fullmatch(Path(frame.filename).name.lstrip("_"))]
     place = f"{in_templates[-1].filename}, line {in_templates[-1].lineno}" if in_templates else str(path)

@@ -20,12 +20,12 @@ Model = TypeVar("Model", bound=BaseModel)
 
 
 def load_snapshot(path: str | Path) -> Snapshot:
-    """What `remediate snapshot` wrote. Raises ValueError for anything else."""
+    """Load what `remediate snapshot` wrote. Raises ValueError for anything else."""
     return parse_snapshot(read_text(path), name_of(path))
 
 
 def is_json(text: str) -> bool:
-    """A pasted prompt such as `[root@host ~]#` is not."""
+    """Whether text begins as JSON does. A pasted prompt such as `[root@host ~]#` does not."""
     return text.lstrip().startswith(("{", "[{", "[]", "[\n")) or not text.strip()
 
 
@@ -43,7 +43,7 @@ def parse_snapshot(text: str, name: str) -> Snapshot:
 
 
 def load_report(path: str | Path) -> Report:
-    """The JSON report of a deploy. Raises ValueError for anything else."""
+    """Load a deploy's JSON report. Raises ValueError for anything else."""
     name = name_of(path)
     data = _json_object(read_text(path), name, "a JSON report")
     if "nodes" not in data:
@@ -59,7 +59,7 @@ def name_of(path: str | Path) -> str:
 
 
 def read_text(path: str | Path) -> str:
-    """A file, or standard input for "-": unzipped, decoded, and with plain newlines."""
+    """Read a file, or standard input for "-": unzipped, decoded, and with plain newlines."""
     name = name_of(path)
     try:
         with open(sys.stdin.fileno() if str(path) == "-" else path, "rb", closefd=str(path) != "-") as file:
@@ -76,7 +76,7 @@ def read_text(path: str | Path) -> str:
 
 
 def _unfenced(text: str) -> str:
-    """A file that is copied out of a bug report often keeps its Markdown fence."""
+    """Strip the Markdown fence that a file keeps when it is copied out of a bug report."""
     first, _, rest = text.strip().partition("\n")
     return rest.removesuffix("```") if first.startswith("```") and rest.endswith("```") else text
 

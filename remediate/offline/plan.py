@@ -25,7 +25,7 @@ class OfflinePlan(NamedTuple):
 
 
 def plan_offline(snapshot: Snapshot, settings: Settings, from_lspci: bool) -> OfflinePlan:
-    """Unlike a deploy, it shows a change that the boot chain would refuse: one can make that by hand."""
+    """Diagnose and plan. A change that the boot chain would refuse is shown, as one can make it by hand."""
     context, findings = FixContext(snapshot, settings), diagnose(snapshot, settings)
     if from_lspci:
         findings = [

@@ -1,7 +1,6 @@
 """dnf's version locks: a list of patterns for dnf 4, TOML for dnf 5. Pure."""
 
 import re
-import sys
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from typing import Any
@@ -11,11 +10,7 @@ from remediate.model.findings import Refused
 from remediate.model.package_state import LockFile
 from remediate.model.steps import Write
 from remediate.util.templates import render
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
+from remediate.util.toml import tomllib
 
 LIST_ENTRY = re.compile(r"(?:\d+:)?(?P<name>.+?)(?:-(?P<version>(?:\d+:)?[\d*][^-]*(?:-[\d*][^-]*)?))?")
 
@@ -45,7 +40,7 @@ class Locks:
         return any(entry.governs(package) for entry in self.entries)
 
     def hold(self, package: Package) -> bool:
-        """Entries add up, so one for a whole branch leaves the package free within it."""
+        """Whether the locks hold a package at its version. Entries add up, so a branch's entry frees it."""
         entries = [entry for entry in self.entries if entry.governs(package)]
         return self.file.plugin == "on" and bool(entries) and all(entry.fixes(package) for entry in entries)
 

@@ -24,7 +24,7 @@ NO_FALLBACK = {
 
 @dataclass(frozen=True)
 class Goal:
-    """`declared` fixes are always applied; the `ladder` is climbed only while verification fails."""
+    """What an operation wants: `declared` fixes always, and the `ladder` only while verification fails."""
 
     operation: str
     declared: Sequence[Fix] = ()
@@ -39,7 +39,7 @@ class Goal:
         return self._digest(settings, FIX_SETTINGS | MEASURING_SETTINGS)
 
     def _digest(self, settings: Settings, names: set[str]) -> str:
-        """Journals store it, so the fixes' classes and fields must keep their names."""
+        """Hash the goal. Journals store that, so the fixes' classes and fields must keep their names."""
         text = repr((tuple(self.declared), tuple(self.ladder), settings.model_dump(include=names)))
         return hashlib.sha256(text.encode()).hexdigest()[:16]
 
@@ -91,7 +91,7 @@ def in_order(declared: Proposals, ladder: Proposals, snapshot: Snapshot | None) 
 
 
 def by_evidence(rungs: Sequence[Change]) -> tuple[Change, ...]:
-    """A suspected rung moves ahead of the other costly ones."""
+    """Move each suspected rung ahead of the other costly ones."""
     ordered = [rung for rung in rungs if not rung.suspected]
     first_costly = next((index for index, rung in enumerate(ordered) if rung.cost != "none"), len(ordered))
     return (*ordered[:first_costly], *(rung for rung in rungs if rung.suspected), *ordered[first_costly:])

@@ -11,7 +11,7 @@ BY_HAND = "Reboot it yourself, then run the same command again."
 
 
 def would_lose(snapshot: Snapshot, settings: Settings) -> Finding | None:
-    """Work that a reboot would destroy."""
+    """Name the work that a reboot would destroy, if there is any."""
     if snapshot.running_vms and not settings.reboot_with_vms:
         return Finding(
             cause="running-vms",
@@ -31,7 +31,7 @@ def would_lose(snapshot: Snapshot, settings: Settings) -> Finding | None:
 
 
 def left_to_user(snapshot: Snapshot, settings: Settings, role: str | None) -> Finding | None:
-    """Why we only stage. `role` says what this node is to the run: the controller, or a jump host."""
+    """Say why we only stage, if so. `role` is what the node is to the run, such as a jump host."""
     if role:
         reason = f"this is {role}, which we never reboot"
     elif snapshot.boot.needs_passphrase:

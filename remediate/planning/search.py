@@ -29,7 +29,7 @@ class Search:
         self.rule_out_reboot = rule_out_reboot
 
     def next_move(self, proven: Fixes | None = None) -> Move:
-        """`proven` is what a sibling with the same symptoms needed."""
+        """Choose the next move. `proven` is what a sibling with the same symptoms needed."""
         if proven is not None and proven <= self.rungs.keys():
             if not any(attempt.fresh_boot or attempt.fixes for attempt in self.attempts):
                 return Move("try", proven, fresh_boot=not proven)

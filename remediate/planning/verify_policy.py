@@ -26,7 +26,7 @@ def busy(snapshot: Snapshot, settings: Settings) -> Finding | None:
 
 
 def obstacle(snapshot: Snapshot, settings: Settings) -> Finding | None:
-    """Why no check can run now."""
+    """Say why no check can run now, if so."""
     if snapshot.nvml.state == "hang":
         return Finding(
             cause="gpu-wedged",
@@ -98,7 +98,7 @@ def _under_test(snapshot: Snapshot, device: PciDevice) -> Gpu:
 
 
 def regression(before: Verification, after: Verification) -> str | None:
-    """What a change took away that is not a plain failure: a check that ran, or a GPU under test."""
+    """Say what a change took away, short of a failure: a check that ran, or a GPU under test."""
     if after.result == "unverified" and before.checks_run - after.checks_run:
         return f"a check that ran before no longer can: {after.summary}"
     if after.result != "fail" and after.gpus_tested < before.gpus_tested:

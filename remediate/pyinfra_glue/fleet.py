@@ -118,7 +118,7 @@ class Fleet:
         return session
 
     def connect(self, host: Host) -> None:
-        """Throttled and retried, since a jump host drops connections that come all at once."""
+        """Connect, throttled and with retries, since a jump host drops connections that come all at once."""
         session, transport = self.sessions[host], self.transports[host]
         for attempt in range(session.settings.connect_retries + 1):
             time.sleep(attempt * random.uniform(0.5, 1.5))
@@ -133,7 +133,7 @@ class Fleet:
         return session.stop("unreachable", Unreachable(problem).finding)
 
     def ensure_probed(self, host: Host) -> NodeSession:
-        """The host's visit, with its first probe made."""
+        """Return the host's session, after its first probe."""
         session = self.sessions[host]
         self.probed.add(host)
         self._find_jump_hosts()
@@ -184,7 +184,7 @@ class Fleet:
                 self.when_idle()
 
     def rollback_target(self, target: str) -> str | None:
-        """`last` is one run across the fleet, so every journal is read before any node is rolled back."""
+        """Resolve the target once, from every journal, since `last` is one run across the fleet."""
         with self._reading_journals:
             if target not in self._targets:
                 reached = [host for host in self.hosts if host in self.state.activated_hosts]
@@ -194,7 +194,7 @@ class Fleet:
         return self._targets[target]
 
     def _concluded_sessions(self) -> list[NodeSession]:
-        """Every node but those that someone's deploy reached and kept away from our operations."""
+        """List the sessions to report: all but those of hosts that a deploy kept away from our operations."""
         sessions = []
         for host, session in self.sessions.items():
             reached = host in self.state.activated_hosts

@@ -11,7 +11,7 @@ from pyinfra.connectors.sshuserclient import SSHClient
 
 
 def route(transport: Transport | None) -> Iterator[Transport]:
-    """The connection, then each that carries it."""
+    """Yield the connection, then each that carries it."""
     while transport is not None:
         yield transport
         carrier: Any = transport.sock
@@ -19,7 +19,7 @@ def route(transport: Transport | None) -> Iterator[Transport]:
 
 
 def close(transport: Transport | None) -> None:
-    """From our end outwards, so that nothing is sent to a peer that may be frozen."""
+    """Close each hop from our end outwards, so that nothing is sent to a peer that may be frozen."""
     for hop in reversed(list(route(transport))):
         with contextlib.suppress(OSError, EOFError, SSHException):
             hop.close()
@@ -27,7 +27,7 @@ def close(transport: Transport | None) -> None:
 
 @functools.cache
 def close_those_that_lead_nowhere() -> None:
-    """pyinfra leaves a jump host's connection open if the node is down: one for each poll of a reboot."""
+    """Patch pyinfra to close a jump host's connection if the node is down. Each poll would leak one."""
     open_tunnel = SSHClient.gateway
 
     def gateway(client: SSHClient, *arguments: Any, **options: Any) -> Any:
@@ -41,7 +41,7 @@ def close_those_that_lead_nowhere() -> None:
 
 
 def jump_hosts(connections: Mapping[Host, Transport]) -> set[Host]:
-    """Those that others pass through. A host key or an address gives one away under any name."""
+    """Find the hosts that others pass through. A host key or an address gives one away under any name."""
     hops = {host: _marks_of_hops(host, transport) for host, transport in connections.items()}
     in_use = set().union(*hops.values())
     # Nodes that are made from one image share its host key, even with the jump host in front of them.

@@ -37,7 +37,7 @@ class HostSettings:
 
     @property
     def declared_but_for_hold(self) -> tuple[Fix, ...]:
-        """For a deploy that holds the driver only once it has passed."""
+        """The declared fixes without a hold, for a deploy that holds the driver only once it has passed."""
         holds = self.settings.driver == "hold"
         return declared_fixes.all_of(self.settings.model_copy(update={"driver": "keep"} if holds else {}))
 
@@ -180,7 +180,7 @@ def _baseline_recorded() -> Commands:
 
 
 def audited(**pyinfra_arguments: Any) -> Any:
-    """Findings, and drift from the baseline and the settings. One probe; nothing runs on the GPUs."""
+    """Report findings, and drift from the baseline and the settings. Nothing runs on the GPUs."""
     current_fleet_and_host()[0].compare_siblings = True
     declare(baseline.audit, "audit")
     return _add(_audited, "p2p.audited", pyinfra_arguments)
@@ -221,7 +221,7 @@ def _plan_lock_removal(session: NodeSession) -> None:
 
 
 def _remove_locks(session: NodeSession) -> None:
-    """No job can be using one, so this needs neither a drain nor a turn."""
+    """Remove the locks. No job can be using one, so this needs neither a drain nor a turn."""
     session.check_interrupt()
     session.result.add_findings(*extension_locks.remove_stale(session.client, session.view.snapshot()))
     session.view.probe()

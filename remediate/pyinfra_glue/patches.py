@@ -126,7 +126,7 @@ def _confirm(fleet: Fleet, ask: Any, message: str) -> bool:
 
 
 def _interrupt(fleet: Fleet) -> None:
-    """The first signal lets each node finish its step; a second ends the run at once, which is safe too."""
+    """Handle a signal. The first lets each node finish its step; a second ends the run at once."""
     at_once = (
         fleet.rollout.interrupted or not fleet.at_work or fleet.state.current_stage != StateStage.Execute
     )
@@ -143,7 +143,7 @@ def _wind_down(fleet: Fleet) -> None:
 
 
 def _finish(fleet: Fleet) -> None:
-    """pyinfra has no end-of-run hook, and exits 0 after Ctrl-C. From `atexit`, only `_exit` sets a status."""
+    """Write the report and set the exit status, which from `atexit` only `_exit` can do."""
     report = fleet.report()
     if not report.nodes:
         return

@@ -20,7 +20,7 @@ def current_fleet_and_host() -> tuple[Fleet, Host]:
 
 
 def declare(preview: Action, mode: Mode = "verify") -> None:
-    """While the deploy file loads, which is the only pass that every dry run has."""
+    """Probe the host while the deploy file loads, and in a dry run, which has no later pass, preview."""
     fleet, host = current_fleet_and_host()
     fleet.modes.add(mode)
     session = fleet.ensure_probed(host)
@@ -57,7 +57,7 @@ def perform(operation: str, likely: Action, find_work: Action, work: Action) -> 
 
 
 def notice_other_operations(fleet: Fleet, host: Host) -> None:
-    """Someone else's operation may have changed the node since we last looked."""
+    """Invalidate our view of a node on which someone else's operation has run since we last looked."""
     done = fleet.state.get_results_for_host(host).ops
     if done != fleet.operations_seen[host] and not fleet.sessions[host].result.incomplete:
         fleet.sessions[host].view.invalidate()

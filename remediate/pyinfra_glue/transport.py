@@ -89,7 +89,7 @@ class PyinfraTransport:
             raise Unreachable(f"the connection was lost: {str(error) or type(error).__name__}") from None
 
     def _over_ssh(self, stdin: bytes) -> tuple[str, str]:
-        """On a channel of our own, because pyinfra reads replies of any size into memory."""
+        """Exchange on a channel of our own, because pyinfra reads replies of any size into memory."""
         channel = self._open_channel()
         transport = channel.get_transport()
         helpers = [gevent.spawn(self._watch, transport)]
@@ -111,7 +111,7 @@ class PyinfraTransport:
         return output, ""
 
     def _open_channel(self) -> Channel:
-        """A connection may die while its node waits for hours. Nothing is sent yet, so a new one will do."""
+        """Open a channel, on a new connection if the old one died while its node waited."""
         if self._dropped:
             raise Unreachable("the connection is closed")
         try:
@@ -139,7 +139,7 @@ class PyinfraTransport:
         return False
 
     def connect(self) -> None:
-        """The first time, through pyinfra, which then counts the host as connected."""
+        """Connect for the first time, through pyinfra, which then counts the host as connected."""
         self._connect(lambda: self.host.connect(show_errors=False, raise_exceptions=True))
 
     def reconnect(self) -> None:

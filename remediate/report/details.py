@@ -9,6 +9,7 @@ from remediate.planning.plan import PlannedChange
 from remediate.report import status
 from remediate.report.model import ChangeRecord, NodeReport, Report
 from remediate.report.status import Tone
+from remediate.util.text import listed
 
 STAGED = "reboot-pending"
 PAIRS_NAMED = 12
@@ -54,11 +55,10 @@ def of_verification(result: Verification) -> list[Entry]:
     for trouble in (*BROKEN, "slow"):
         pairs = [pair for pair in result.pairs if pair.status == trouble]
         if pairs:
-            named = ", ".join(f"{pair.source}->{pair.destination}" for pair in pairs[:PAIRS_NAMED])
-            more = f" and {len(pairs) - PAIRS_NAMED} more" * (len(pairs) > PAIRS_NAMED)
+            named = listed((f"{pair.source}->{pair.destination}" for pair in pairs), PAIRS_NAMED)
             why = f": {pairs[0].detail}" if trouble == "slow" and pairs[0].detail else ""
             tone: Tone = "bad" if trouble in BROKEN else "warn"
-            entries.append(Entry(trouble, f"GPU {named}{more}{why}", tone, True))
+            entries.append(Entry(trouble, f"GPU {named}{why}", tone, True))
     if result.runner or result.gpus_present:
         entries.append(Entry("tested", _what_ran(result)))
     entries += [Entry("bandwidth", figures, varies=True) for figures in [_bandwidth(result)] if figures]
@@ -71,11 +71,12 @@ def _what_ran(result: Verification) -> str:
         "yes": "P2P offered",
         "no": "P2P not offered",
         "some": f"P2P offered on {offered} of {len(result.pairs)} pairs",
-        "": "P2P unknown" * bool(result.gpus_tested),
+        "": "P2P unknown" if result.gpus_tested else "",
     }[status.p2p_offered(result)]
     by_site = any(check.name == "site_command" for check in result.checks)
     runner = f"the site's command `{result.runner}`" if by_site else result.runner
-    runner = runner and f"by {runner}" + f" as {result.user}" * bool(result.user)
+    if runner:
+        runner = f"by {runner} as {result.user}" if result.user else f"by {runner}"
     return ", ".join(filter(None, [f"{result.gpus_tested} of {result.gpus_present} GPUs", p2p, runner]))
 
 
@@ -119,7 +120,7 @@ def of_findings(findings: Sequence[Finding]) -> list[Entry]:
         if entries[-1:] == [step]:  # a run of findings with one remedy names it once
             entries.pop()
         entries.append(Entry(label, text, SEVERITY_TONES[finding.severity], True))
-        entries += [step] * bool(finding.next_step)
+        entries += [step] if finding.next_step else []
     return entries
 
 
@@ -130,7 +131,7 @@ def _of_attempts(node: NodeReport) -> Iterator[Entry]:
     for number, attempt in enumerate(attempts, 1):
         what = " + ".join(attempt.fixes) or ("the declared changes" if declared else "a plain reboot")
         why = f" ({attempt.detail})" if attempt.verdict in ("broken", "unverified") and attempt.detail else ""
-        yield Entry("tried" * (number == 1), f"{number}. {what}: {attempt.verdict}{why}", varies=True)
+        yield Entry("tried" if number == 1 else "", f"{number}. {what}: {attempt.verdict}{why}", varies=True)
 
 
 def _of_change(label: str, change: ChangeRecord) -> Iterator[Entry]:
@@ -146,7 +147,9 @@ def of_plan(changes: Sequence[PlannedChange]) -> list[Entry]:
         label = "would do" if change.declared else "if it fails"
         price = f"{COSTS.get(change.cost, change.cost)}, {'needs a reboot' if change.reboot else 'no reboot'}"
         tone: Tone = "plain" if change.cost == "none" else "warn"
-        entries.append(Entry(label * (label != previous), f"{number}. {change.summary} ({price})", tone))
+        entries.append(
+            Entry("" if label == previous else label, f"{number}. {change.summary} ({price})", tone)
+        )
         previous = label
         for action in change.actions:
             entries.append(Entry("", f"- {action}", depth=1))

@@ -17,7 +17,7 @@ _STREAM_FOLDERS = ("/dev", "/dev/fd", "/proc/self/fd")
 
 
 def as_json(report: Report) -> str:
-    """ASCII, so that it is safe to `cat` and to read in any locale."""
+    """Render JSON in ASCII, so that it is safe to `cat` and to read in any locale."""
     try:
         text = report.model_dump_json(by_alias=True, indent=1)
     except ValueError:  # bytes that were not UTF-8, in a file's name, say
@@ -28,7 +28,7 @@ def as_json(report: Report) -> str:
 
 
 def _without_surrogates(value: Any) -> Any:
-    """Strict JSON parsers reject them even as escapes, so they are spelled out."""
+    """Spell out lone surrogates, which strict JSON parsers reject even as escapes."""
     if isinstance(value, str):
         return value.encode("utf-8", "backslashreplace").decode()
     if isinstance(value, dict):
@@ -37,7 +37,7 @@ def _without_surrogates(value: Any) -> Any:
 
 
 def write_files(report: Report, json_path: Path, formats: Sequence[str]) -> list[Path]:
-    """The JSON always, and first. One file that cannot be written does not cost the others."""
+    """Write the JSON, then each other format. One file that cannot be written does not cost the rest."""
     json_path = json_path.expanduser()
     if _is_stream(json_path):
         with json_path.open("a") as stream:
@@ -61,7 +61,7 @@ def write_files(report: Report, json_path: Path, formats: Sequence[str]) -> list
 
 
 def _is_stream(path: Path) -> bool:
-    """/dev/stdout, /dev/null or a pipe: not to be renamed over, and with no place beside it."""
+    """Whether the path is a device or a pipe, which cannot be renamed over and has no place beside it."""
     return str(path.parent) in _STREAM_FOLDERS or (path.exists() and not path.is_file() and not path.is_dir())
 
 

@@ -13,7 +13,7 @@ _FIGURES = re.compile(r"\s*(0x)?[0-9][0-9a-f.]*")
 
 
 class Section(NamedTuple):
-    """Nodes of which the same is to be said, in the words that the first of them gave."""
+    """Nodes that share their details, with those of the first."""
 
     nodes: list[NodeReport]
     entries: list[Entry]
@@ -32,7 +32,7 @@ def gather(nodes: Iterable[NodeReport], likeness: Callable[[NodeReport], Hashabl
 
 
 def sections(report: Report) -> list[Section]:
-    """Failures first. In a large fleet, nodes are alike even if their pids, times and speeds differ."""
+    """Group the nodes, failures first. In a large fleet, pids, times and speeds may differ in a group."""
     entries = {id(node): details.of_node(node, report) for node in report.nodes}
     large = is_large(report)
 

@@ -13,7 +13,7 @@ def natural(name: str) -> list[str | int]:
 
 
 def in_ranges(names: Iterable[str]) -> str:
-    """Every name is in the result: ranges are exact, and keep their leading zeros."""
+    """Write all the names, with exact ranges that keep their leading zeros."""
     cuts = {name: _cuts(name) for name in sorted(names, key=natural)}
     sizes = Counter(around for each in cuts.values() for around in each)
     series: dict[tuple[str, str], list[str]] = {}

@@ -9,7 +9,7 @@ from remediate.util.text import printable
 
 
 def render(report: Report) -> str:
-    """A case for each node's verification, and another where the run had a different goal."""
+    """Render a case for each node's verification, and another where the run had a different goal."""
     root, nodes = Element("testsuites", name="remediate"), status.worst_first(report.nodes)
     goal = "plan" if report.dry else report.mode
     if goal != "verify":
@@ -44,7 +44,7 @@ def _judged(suite: str, node: NodeReport, report: Report) -> Element:
 
 
 def _incidental(suite: str, node: NodeReport, report: Report) -> Element:
-    """An audit measures nothing, and a rollback may well bring the fault back. Neither is a pass."""
+    """Make the verification's case where passing was not the goal: skipped, unless the node did pass."""
     case = _case(suite, node)
     if node.result != "pass":
         SubElement(case, "skipped", message=printable(f"{node.result}: {node.verification.summary}"))

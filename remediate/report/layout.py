@@ -36,14 +36,14 @@ class Layout:
 
     def paragraph(self, text: str, style: str = "", indent: int = 0, hang: int = 0) -> None:
         for index, line in enumerate(wrapped(self.safe(text), self.width - indent, hang)):
-            self.line((" " * (indent + hang * bool(index)), ""), (line, style))
+            self.line((" " * (indent + hang if index else indent), ""), (line, style))
 
     def entries(self, entries: Iterable[Entry]) -> None:
         for entry in entries:
             label = f"  {entry.label}".ljust(LABEL_WIDTH) + " " * (0, 3, 5)[entry.depth]
             marker = _MARKER.match(entry.text)
             hang = marker.end() if marker else 0
-            cut = " ... (the JSON report has the rest)" * (len(entry.text) > LONGEST_ENTRY)
+            cut = " ... (the JSON report has the rest)" if len(entry.text) > LONGEST_ENTRY else ""
             text = self.safe(entry.text[:LONGEST_ENTRY].rstrip() + cut, keep_newlines=True)
             for line in wrapped(text, self.width - len(label), hang):
                 self.line((label, STYLES[entry.tone]), (line, ""))
@@ -62,7 +62,7 @@ class Layout:
 
 
 def wrapped(text: str, width: int, hang: int = 0) -> Iterator[str]:
-    """Lines after the first are shorter by `hang`. A word is split only if no line could hold it."""
+    """Wrap text, with lines after the first shorter by `hang`. A word is split only if no line holds it."""
     room, rest = width, width - hang
     for paragraph in text.split("\n"):
         line = ""
@@ -78,5 +78,5 @@ def wrapped(text: str, width: int, hang: int = 0) -> Iterator[str]:
 
 
 def _parts(word: str, width: int) -> list[str]:
-    """Lists of ports and ranges of names break best after their separators."""
+    """Split a long word, best after the separators in a list of ports or a range of names."""
     return [chunk for part in re.findall(r"[^,;]*[,;]|[^,;]+", word) for chunk in chop_cells(part, width)]

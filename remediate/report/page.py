@@ -104,8 +104,8 @@ def _cell(pair: Pair | None) -> Cell:
     hint = ", ".join(filter(None, [pair.check, pair.detail, pair.transport and f"NCCL: {pair.transport}"]))
     if pair.status != "ok":
         return Cell(f"slow {speed}".strip() if pair.status == "slow" else pair.status, pair.status, hint)
-    staged = pair.p2p is False
-    return Cell((speed or "ok") + "*" * staged, "staged" if staged else "ok", hint)
+    text = speed or "ok"
+    return Cell(f"{text}*", "staged", hint) if pair.p2p is False else Cell(text, "ok", hint)
 
 
 def _facts(node: NodeReport) -> list[tuple[str, str]]:

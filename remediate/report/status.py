@@ -29,7 +29,7 @@ def was_attempted(result: Verification) -> bool:
 
 
 def open_findings(node: NodeReport) -> list[Finding]:
-    """Likeliest first, with the verifier's own reason for not running where no finding repeats it."""
+    """List the uncured findings, with the verifier's reason for not running if none of them has it."""
     found, result = [finding for finding in node.findings if not finding.cured], node.verification
     if result.cause and all(finding.cause != result.cause for finding in found):
         reason = Finding(
@@ -82,7 +82,8 @@ def verdict(node: NodeReport, report: Report) -> str:
 def planned(node: NodeReport, condition: str = "") -> str:
     certain = sum(change.declared for change in node.plan)
     possible = len(node.plan) - certain
-    parts = [counted(certain, "change")] * bool(certain) + [f"{possible} to try{condition}"] * bool(possible)
+    parts = [counted(certain, "change")] if certain else []
+    parts += [f"{possible} to try{condition}"] if possible else []
     return ", ".join(parts) or "no changes"
 
 
@@ -103,7 +104,7 @@ def coverage(result: Verification) -> str:
 
 
 def p2p_offered(result: Verification) -> str:
-    """yes, no, some, or nothing where the driver was not asked."""
+    """Say whether the driver offered P2P: yes, no, some, or nothing where it was not asked."""
     answers = {pair.p2p for pair in result.pairs if pair.p2p is not None}
     return "" if not answers else "some" if len(answers) > 1 else "yes" if answers.pop() else "no"
 
@@ -113,11 +114,15 @@ def stand_in(node: NodeReport) -> str | None:
 
 
 def marks(node: NodeReport) -> list[str]:
-    return ["simulated"] * node.simulated + ["stand-in GPUs"] * bool(stand_in(node))
+    return (["simulated"] if node.simulated else []) + (["stand-in GPUs"] if stand_in(node) else [])
 
 
 def title(report: Report) -> str:
-    parts = [report.deploy or "remediate", "--dry" * report.dry, report.run and f"(run {report.run})"]
+    parts = [
+        report.deploy or "remediate",
+        "--dry" if report.dry else "",
+        report.run and f"(run {report.run})",
+    ]
     return " ".join(filter(None, parts))
 
 

@@ -34,7 +34,7 @@ def write(layout: Layout, report: Report) -> None:
 
     def row_of(group: list[NodeReport]) -> dict[str, str]:
         name = group[0].name if len(group) == 1 else f"{len(group)} nodes"
-        row = {"node": name + " *" * (mixed and bool(status.marks(group[0]))), **cells(group[0], report)}
+        row = {"node": f"{name} *" if mixed and status.marks(group[0]) else name, **cells(group[0], report)}
         return {key: layout.safe(text) for key, text in row.items()}
 
     everyone = [row_of(list(report.nodes))] if grouping.is_large(report) else []  # the widest count
@@ -47,7 +47,7 @@ def write(layout: Layout, report: Report) -> None:
         if cell_len(row["node"]) > widths["node"]:
             layout.paragraph(row["node"])
             row["node"] = ""
-        layout.columns([(row[key], style * (key in judged)) for key in widths], list(widths.values()))
+        layout.columns([(row[key], style if key in judged else "") for key in widths], list(widths.values()))
         if len(group) > 1:
             layout.paragraph(in_ranges(node.name for node in group), indent=2)
     if mixed:

@@ -14,9 +14,9 @@ from remediate.report.grouping import Section
 from remediate.report.hostlist import in_ranges
 from remediate.report.layout import STYLES, Layout, wrapped
 from remediate.report.model import NodeReport, Report
-from remediate.util.text import counted
+from remediate.util.text import counted, listed
 
-# In a large fleet, how many accounts are told of nodes that need attention, and of the others.
+# In a large fleet, how many sections are shown of nodes that need attention, and of the others.
 MOST_TROUBLED, MOST_UNTROUBLED = 15, 5
 MOST_VARIANTS = 12
 LONGEST_HEADING = 160
@@ -24,7 +24,7 @@ ASCII_BRANCHES = str.maketrans("└├│─", "`||-")
 
 
 def show(report: Report, console: Console) -> None:
-    """Each node's account, failures first, and then the table, which so stays on the screen."""
+    """Print each node's details, failures first, and the table last so that it stays on the screen."""
     layout = Layout(console)
     sections = [section for section in grouping.sections(report) if section.entries]
     untold = []
@@ -67,7 +67,8 @@ def _summarise(layout: Layout, report: Report) -> None:
 
 def _tell(layout: Layout, section: Section, report: Report) -> None:
     first = section.nodes[0]
-    remarks = [counted(len(section.nodes), "node")] * (len(section.nodes) > 1) + status.marks(first)
+    remarks = [counted(len(section.nodes), "node")] if len(section.nodes) > 1 else []
+    remarks += status.marks(first)
     heading = f"{_named(section.nodes, report)}: {status.verdict(first, report)}"
     heading += f" ({', '.join(remarks)})" if remarks else ""
     layout.paragraph(heading, f"bold {STYLES[status.tone(first)]}", hang=4)
@@ -84,14 +85,15 @@ def _named(nodes: Sequence[NodeReport], report: Report) -> str:
     names = in_ranges(node.name for node in nodes)
     if report.dry or len(names) <= LONGEST_HEADING or len(nodes) <= 3:
         return names
-    return f"{', '.join(node.name for node in nodes[:3])} and {len(nodes) - 3} more"
+    return listed((node.name for node in nodes), 3)
 
 
 def _other_failures(nodes: Sequence[NodeReport], report: Report) -> Iterator[Entry]:
-    """Folding must not hide which pair failed where."""
+    """List the failures that differ within a group, so that grouping hides no failed pair."""
     variants = grouping.gather(nodes, lambda node: node.verification.summary)[1:]
     for index, group in enumerate(variants[:MOST_VARIANTS]):
-        yield Entry("elsewhere" * (not index), f"- {_named(group, report)}: {group[0].verification.summary}")
+        text = f"- {_named(group, report)}: {group[0].verification.summary}"
+        yield Entry("" if index else "elsewhere", text)
     if variants[MOST_VARIANTS:]:
         yield Entry("", f"and {sum(map(len, variants[MOST_VARIANTS:]))} more, in the report's files")
 
@@ -138,7 +140,7 @@ def _checks(verification: Verification) -> Iterator[Entry]:
         speed = f", {check.gb_per_s:.1f} GB/s" if check.gb_per_s else ""
         way = f", via {', '.join(check.transports)}" if check.transports else ""
         why = f" ({check.detail})" if check.detail else ""
-        yield Entry("checks" * (not index), f"- {check.name}: {check.status}{speed}{way}{why}")
+        yield Entry("" if index else "checks", f"- {check.name}: {check.status}{speed}{way}{why}")
 
 
 def _matrix(layout: Layout, verification: Verification) -> None:
@@ -151,7 +153,8 @@ def _matrix(layout: Layout, verification: Verification) -> None:
             return "-", "dim"
         if pair.status != "ok":
             return pair.status, STYLES["bad" if pair.status in BROKEN else "warn"]
-        return (f"{pair.gb_per_s:.1f}" if pair.gb_per_s else "ok") + "*" * (pair.p2p is False), "green"
+        text = f"{pair.gb_per_s:.1f}" if pair.gb_per_s else "ok"
+        return f"{text}*" if pair.p2p is False else text, "green"
 
     width = max(5, *(len(cell(*pair)[0]) for pair in pairs))
     corner = "  from \\ to"
@@ -162,8 +165,8 @@ def _matrix(layout: Layout, verification: Verification) -> None:
         layout.columns([(corner, "bold"), *((str(index), "bold") for index in shown)], widths)
         for source in indexes:
             layout.columns([(f"  GPU {source}", "bold"), *(cell(source, to) for to in shown)], widths)
-    legend = ["A number is a correct copy's GB/s."] * any(pair.gb_per_s for pair in pairs.values())
-    legend += ["* P2P is not offered."] * any(pair.p2p is False for pair in pairs.values())
+    legend = ["A number is a correct copy's GB/s."] if any(pair.gb_per_s for pair in pairs.values()) else []
+    legend += ["* P2P is not offered."] if any(pair.p2p is False for pair in pairs.values()) else []
     if legend:
         layout.paragraph(" ".join(legend), "dim", indent=2)
     for gpu in verification.gpus:
@@ -177,7 +180,7 @@ def show_tree(devices: Sequence[PciDevice], gpu_addresses: Collection[str], cons
         branches = row.branches.translate(ASCII_BRANCHES) if console.options.ascii_only else row.branches
         branches = f"  {branches}"[-(layout.width // 2) :]
         remarks = f" ({', '.join(row.remarks)})" if row.remarks else ""
-        text = layout.safe(f"{row.address} {row.what}{remarks}" + f" [ACS {row.acs}]" * bool(row.acs))
+        text = layout.safe(f"{row.address} {row.what}{remarks}" + (f" [ACS {row.acs}]" if row.acs else ""))
         style = "bold" if row.is_gpu else "yellow" if row.acs == "redirect" else ""
         for line in wrapped(text, layout.width - len(branches), 2):
             layout.line((branches, "dim"), (line, style))

@@ -28,7 +28,7 @@ class Row(NamedTuple):
 
 
 def rows(devices: Sequence[PciDevice], gpu_addresses: Collection[str]) -> list[Row]:
-    """Branches with no GPU on them are left out, unless there is no GPU at all."""
+    """Lay out the branches that have a GPU, or all of them if there is none."""
     tree = PciTree(sorted(devices, key=lambda device: device.address))
     gpus = [tree.devices[address] for address in gpu_addresses if address in tree.devices]
     tops = {(tree.above(gpu) or [gpu])[0].address for gpu in gpus} or {
@@ -57,10 +57,10 @@ def _row(device: PciDevice, branches: str, is_gpu: bool) -> Row:
         what += "" if is_gpu else f" {device.name or device.id}"
         if device.link and (is_gpu or device.link.width < device.link.max_width):
             narrow = device.link.width < device.link.max_width
-            remarks.append(f"x{device.link.width}" + f" of x{device.link.max_width}" * narrow)
-        remarks += [f"group {device.iommu_group}"] * (device.iommu_group is not None)
-        remarks += [str(device.driver)] * device.bound_to_vfio
-    remarks += ["does not respond"] * (not device.responds)
+            remarks.append(f"x{device.link.width}" + (f" of x{device.link.max_width}" if narrow else ""))
+        remarks += [f"group {device.iommu_group}"] if device.iommu_group is not None else []
+        remarks += [str(device.driver)] if device.bound_to_vfio else []
+    remarks += [] if device.responds else ["does not respond"]
     acs: Literal["redirect", "direct", "unknown"] | None = None
     if device.is_bridge and device.acs:
         acs = "redirect" if device.acs.redirects else "direct"

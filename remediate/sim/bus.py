@@ -26,7 +26,7 @@ class Function:
 
     @property
     def names(self) -> set[str]:
-        """What disable_acs_redir may call it."""
+        """The names by which disable_acs_redir may list it."""
         path = "/".join([self.chain[0].address, *(hop.address[-4:] for hop in self.chain[1:])])
         return {self.address, self.address[5:], path, path[5:], f"pci:{self.id}"}
 
@@ -58,7 +58,7 @@ class Bus:
 
     @property
     def gpus(self) -> list[Function]:
-        """Those that the driver can start."""
+        """The GPUs that the driver can start."""
         cards = ((f, f.card) for f in self.functions if f.card)
         return [f for f, card in cards if card.is_gpu and card.driver == "nvidia" and not card.trouble]
 

@@ -13,7 +13,7 @@ from remediate.sim.machine import Machine
 
 
 class Computer:
-    """`before_action` hears of each write and command, and may raise to fail it."""
+    """A disk and a machine. `before_action` hears of each write and command, and may raise to fail it."""
 
     def __init__(self, disk: Disk, machine: Machine) -> None:
         self.disk, self.machine = disk, machine

@@ -14,7 +14,7 @@ from pyinfra.connectors.util import CommandOutput, OutputLine
 
 
 class SimConnector(BaseConnector):
-    """`sim_model` is a name in the catalogue (by default the node's own), a Machine, or its fields."""
+    """Connects to the machine that `sim_model` gives: a name in the catalogue, a Machine, or its fields."""
 
     handles_execution = True
     simulated = True

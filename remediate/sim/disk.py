@@ -31,7 +31,7 @@ class Disk:
         self.at(path).mkdir(0o755, parents=True, exist_ok=True)
 
     def link(self, path: str, target: str) -> None:
-        """Always relative, so that it cannot lead out of the tree."""
+        """Make a symbolic link, always relative so that it cannot lead out of the tree."""
         self.make_folder(os.path.dirname(path))
         self.at(path).symlink_to(os.path.relpath(target, os.path.dirname(path)))
 

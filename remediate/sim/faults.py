@@ -59,7 +59,7 @@ class FaultModel:
         )
 
     def translated(self, source: Function, destination: Function) -> bool:
-        """Traffic that turns around inside a switch never meets the IOMMU."""
+        """Whether the IOMMU translates a pair's traffic. What turns around inside a switch never meets it."""
         if _distance(source, destination) == NVLINK:
             return False
         stays_in_switch = source.chain[0] is destination.chain[0] and not source.chain[-2].redirects

@@ -87,7 +87,7 @@ def show_processes(disk: Disk, machine: Machine) -> None:
 
 def _network(online: bool) -> dict[str, str]:
     return {
-        "/proc/net/route": ROUTES + "eno1\t000200C0\t00000000\t0001\t0\t0\t0\t00FFFFFF" * online,
+        "/proc/net/route": ROUTES + "eno1\t000200C0\t00000000\t0001\t0\t0\t0\t00FFFFFF" if online else ROUTES,
         "/sys/class/net/lo/operstate": "unknown",
         "/sys/class/net/eno1/operstate": "up" if online else "down",
         "/sys/class/net/eno1/statistics/rx_packets": "1200" if online else "0",

@@ -29,7 +29,7 @@ class Nccl:
         return any(self.settings.get(name) != "0" for name in ("NCCL_CUMEM_ENABLE", "NCCL_CUMEM_HOST_ENABLE"))
 
     def start_up_error(self) -> str | None:
-        """Of a communicator for two GPUs, which is the first that a test makes."""
+        """Return the error with which a communicator for two GPUs, a test's first, would not start."""
         wanted = self.settings.get("NCCL_SOCKET_IFNAME", "")
         names = [path.rpartition("/")[2] for path in self.disk.glob("/sys/class/net/*")]
         prefixes = tuple(wanted.lstrip("=").split(","))

@@ -19,7 +19,7 @@ SECURE_BOOT = "/sys/firmware/efi/efivars/SecureBoot-8be4df61-93ca-11d2-aa0d-00e0
 
 
 class SimNode(Computer):
-    """It is also a `Link`."""
+    """A computer that boots and answers requests. It serves as a `Transport`."""
 
     def __init__(self, folder: Path, machine: Machine) -> None:
         super().__init__(Disk(folder / "root"), machine)
@@ -71,7 +71,7 @@ class SimNode(Computer):
         self.alter()
 
     def reboot(self) -> None:
-        """Also a power cut, as every write here is already on disk."""
+        """Reboot. It serves as a power cut too, as every write here is already on disk."""
         self.reboot_asked = False
         answers = "never" if self.machine.answers == "until-rebooted" else self.machine.answers
         self.alter(jobs=(), running_vms=(), stuck_until_reboot=False, answers=answers)
@@ -113,7 +113,7 @@ class SimNode(Computer):
             raise Stranded("it has no network")
 
     def run_guard(self) -> str | None:
-        """What systemd would do with the guard's unit in this boot. Waiting takes no time here."""
+        """Run the guard's unit as systemd would in this boot. Waiting takes no time here."""
         wanted = [word.partition("=")[2] for word in self.booted if word.startswith("systemd.wants=")]
         unit = "".join(self.disk.read(f"/etc/systemd/system/{name}") or "" for name in wanted)
         condition, start = (

@@ -44,7 +44,7 @@ class SimSystem(System):
         return super().read(path, limit)
 
     def stat(self, path: str, follow: bool = True) -> os.stat_result | None:
-        """Everything is root's, whoever runs the lab and whatever their umask."""
+        """Report everything as root's, whoever runs the lab and whatever their umask."""
         info = super().stat(path, follow)
         return info and os.stat_result((info[0] & ~0o022, *info[1:4], 0, 0, *info[6:]))
 
@@ -79,10 +79,10 @@ class SimSystem(System):
             super().remove(path)
 
     def flush(self, descriptor: int) -> None:
-        """Left to the machine that runs the lab."""
+        """Leave flushing to the machine that runs the lab."""
 
     def sync(self) -> None:
-        """Left to the machine that runs the lab."""
+        """Leave syncing to the machine that runs the lab."""
 
     def spawn(
         self,

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
 
 def shipped(folder: str) -> Path:
-    """`templates`, `deploy` or `inventories`: inside an installed wheel, or else in the checkout."""
+    """Locate `templates`, `deploy` or `inventories`: inside an installed wheel, or else in the checkout."""
     package = Path(__file__).parents[1]
     return package / "_shipped" / folder if (package / "_shipped").is_dir() else package.parent / folder
 

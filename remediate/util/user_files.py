@@ -27,7 +27,7 @@ def read_text(path: Path) -> str:
 
 
 def decoded(data: bytes) -> str:
-    """With plain newlines."""
+    """Decode text in whichever encoding it was saved, with plain newlines."""
     return _characters(data).replace("\r\n", "\n").replace("\r", "\n")
 
 

@@ -1,10 +1,8 @@
-from pathlib import Path
-
 import pytest
 
 from remediate.diagnosis import boards, diagnose
-from remediate.diagnosis.knowledge import load
 from remediate.diagnosis.known_bad import known_bad
+from remediate.engine.config import parse_settings
 from remediate.model.settings import Settings
 from remediate.model.snapshot import Board, Cpu, Snapshot
 from tests.harness import snapshot_of
@@ -23,7 +21,7 @@ def machine(vendor, name, cpu, product=None):
 
 
 def test_every_shipped_entry_has_a_public_source():
-    families = load(Path(boards.__file__).with_suffix(".toml"), boards.Families).board
+    families = boards.shipped_families()
     for entry in (*families, *known_bad().false_p2p, *known_bad().old_nccl):
         assert all(source.startswith("https://") for source in entry.sources)
 
@@ -40,12 +38,13 @@ def test_every_shipped_entry_has_a_public_source():
     ],
 )
 def test_a_board_gets_its_familys_setting(snapshot, setting, words):
-    assert words in boards.how_to_enable(setting, snapshot)
+    assert words in boards.how_to_enable(setting, snapshot, Settings())
 
 
 def test_an_unknown_board_gets_no_guessed_menu():
     assert (
-        boards.how_to_enable("iommu", machine("Acme", "X", "intel")) == "Enable VT-d in the firmware's setup."
+        boards.how_to_enable("iommu", machine("Acme", "X", "intel"), Settings())
+        == "Enable VT-d in the firmware's setup."
     )
 
 
@@ -63,10 +62,11 @@ def test_own_entries_come_first(make_node, tmp_path, data):
     (tmp_path / "ours.toml").write_bytes(data)
     snapshot = snapshot_of(make_node("healthy", iommu_in_firmware=False))
     for place in tmp_path, tmp_path / "ours.toml":
-        (finding,) = diagnose(snapshot, Settings(boards=[place], virtualization=True))
+        settings = parse_settings({"p2p_boards": [place], "p2p_virtualization": True})
+        (finding,) = diagnose(snapshot, settings)
         assert (finding.cause, finding.severity) == ("iommu-off", "warning")
         assert "Our racks: Lab menu > IOMMU; source: our runbook" in finding.next_step
-    assert "Chipset Configuration" in boards.how_to_enable("above_4g", snapshot, [tmp_path])
+    assert "Chipset Configuration" in boards.how_to_enable("above_4g", snapshot, settings)
 
 
 @pytest.mark.parametrize(
@@ -87,5 +87,5 @@ def test_a_broken_file_is_named_with_its_mistake(tmp_path, text, words):
     if text is not None:
         (tmp_path / "ours.toml").write_text(text)
     with pytest.raises(ValueError, match=r"p2p_boards: .*ours\.toml") as caught:
-        boards.check_files([tmp_path / "ours.toml"])
+        parse_settings({"p2p_boards": [tmp_path / "ours.toml"]})
     assert words in str(caught.value)

@@ -3,9 +3,9 @@
 import pytest
 
 from remediate.engine import converge
+from remediate.engine.config import parse_settings
 from remediate.fixes.base import FixContext
 from remediate.fixes.nccl import BestNcclProfile
-from remediate.model.settings import Settings
 from remediate.nccl.managed import CONF, ENV_FILE
 from remediate.planning.plan import Goal
 from remediate.sim.catalogue import A100, RTX_A6000
@@ -26,7 +26,11 @@ def as_docker_reads(node):
 
 
 def options(node, **settings):
-    change = BestNcclProfile().propose(FixContext(snapshot_of(node), Settings(**settings)))
+    change = BestNcclProfile().propose(
+        FixContext(
+            snapshot_of(node), parse_settings({f"p2p_{name}": value for name, value in settings.items()})
+        )
+    )
     return {option.name: option.env for option in change.options} if change else {}
 
 

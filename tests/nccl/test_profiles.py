@@ -1,19 +1,25 @@
+import shutil
+
 import pytest
 
-from remediate.model.settings import Settings
+from remediate.engine.config import parse_settings
 from remediate.model.snapshot import Snapshot
 from remediate.nccl import profiles
 
 SITE = "# ours\nNCCL_P2P_LEVEL=PXB\n{% if nvlink %}\n  NCCL_DEBUG=WARN\n{% endif %}\n"
 
 
+def loaded(folder):
+    return parse_settings({"p2p_nccl_templates": folder})
+
+
 def rendered(name, folder):
-    return profiles.named(name, folder, profiles.SAMPLE_NODE).variables
+    return profiles.named(name, loaded(folder), profiles.SAMPLE_NODE).variables
 
 
 def complaint(**settings):
     with pytest.raises(ValueError) as caught:
-        profiles.check_settings(Settings(**settings))
+        parse_settings({f"p2p_{name}": value for name, value in settings.items()})
     return str(caught.value)
 
 
@@ -37,13 +43,24 @@ def test_own_templates_replace_and_include_others(tmp_path):
     (tmp_path / "_base.j2").write_text("NCCL_IB_DISABLE=1")
     (tmp_path / "debug.conf.j2").write_text('{% include "_base.j2" %}{% include "no-p2p.conf.j2" %}')
     assert rendered("debug", tmp_path) == {"NCCL_IB_DISABLE": "1", "NCCL_P2P_DISABLE": "1"}
-    assert "_base" not in [profile.name for profile in profiles.every(tmp_path, profiles.SAMPLE_NODE)]
+    assert "_base" not in [profile.name for profile in profiles.every(loaded(tmp_path), profiles.SAMPLE_NODE)]
+
+
+@pytest.mark.parametrize("include", ['"parts/intel.txt"', '"parts/" ~ cpu_vendor ~ ".txt"'])
+def test_all_that_a_template_includes_is_read_with_the_settings(tmp_path, include):
+    (tmp_path / "parts").mkdir()
+    (tmp_path / "parts/intel.txt").write_text("NCCL_IB_DISABLE=1")
+    (tmp_path / "parts/logo.png").write_bytes(b"\0\1")
+    (tmp_path / "site.j2").write_text(f"{{% include {include} %}}")
+    settings = loaded(tmp_path / "site.j2")
+    shutil.rmtree(tmp_path)
+    assert profiles.named("site", settings, profiles.SAMPLE_NODE).variables == {"NCCL_IB_DISABLE": "1"}
 
 
 def test_what_a_node_says_cannot_add_a_variable(tmp_path):
     (tmp_path / "site.j2").write_text("# for {{ hostname }}\nNCCL_DEBUG=WARN\n")
     node = profiles.node_facts(Snapshot(hostname="a\nLD_PRELOAD=/tmp/x.so\x0cA=1"), ())
-    assert profiles.named("site", tmp_path, node).variables == {"NCCL_DEBUG": "WARN"}
+    assert profiles.named("site", loaded(tmp_path), node).variables == {"NCCL_DEBUG": "WARN"}
 
 
 @pytest.mark.parametrize(

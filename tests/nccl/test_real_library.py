@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from remediate.model.settings import Settings
 from remediate.nccl import conf, profiles
 from remediate.nccl.managed import CONF
 from tests.harness import ROOT, declare
@@ -48,7 +49,7 @@ def start_nccl(library, path, interface="lo"):
 
 
 def test_no_profile_is_left_out():
-    assert {profile.name for profile in profiles.every(None, profiles.SAMPLE_NODE)} == set(MEANT)
+    assert {profile.name for profile in profiles.every(Settings(), profiles.SAMPLE_NODE)} == set(MEANT)
 
 
 @pytest.mark.parametrize("profile", MEANT)

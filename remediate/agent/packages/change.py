@@ -79,7 +79,7 @@ def check_for_conflict(system: System, step: Step) -> None:
 
 
 def _prepare(manager: Manager, planned: Transaction, folder: str) -> None:
-    """All that needs the network comes before the first change."""
+    """Do all that needs the network, before the first change."""
     manager.refresh()
     now = manager.simulate(planned.add, planned.gone, planned.add)
     if (versions(now.add), versions(now.remove)) != (versions(planned.add), versions(planned.remove)):
@@ -126,7 +126,7 @@ def _restore_packages(manager: Manager, step: Step) -> None:
 
 
 def _needed_back(planned: Transaction, installed: list[Package]) -> list[Package]:
-    """A dependency that others have updated since, such as libc, is theirs now."""
+    """List what to reinstall, leaving out dependencies such as libc that others have updated since."""
     ours = versions([*planned.add, *planned.remove])
     theirs = [package for package in installed if not versions([package]) <= ours]
     return without(planned.remove, theirs)
@@ -138,7 +138,7 @@ def _displaced(manager: Manager, planned: Transaction, installed: list[Package])
 
 
 def _restore_holds(manager: Manager, step: Step) -> None:
-    """Only of packages at a version that we held: any other hold is someone else's."""
+    """Put back the holds of packages at a version that we held. Any other hold is someone else's."""
     before, planned = _packages(step["found"]["components"]), _transaction(step)
     ours = [
         p
@@ -152,7 +152,7 @@ def _restore_holds(manager: Manager, step: Step) -> None:
 
 
 def _require_old_modules(system: System, found: dict[str, Any]) -> None:
-    """The reboot that follows a rollback must not lose the GPUs either."""
+    """Check that the old driver is built again, so that the next boot does not lose the GPUs."""
     now = modules.kernels_on_disk(system)
     removed, added = set(found["kernels"]) - set(now), sorted(set(now) - set(found["kernels"]))
     if found["working"]:
@@ -176,7 +176,7 @@ def _mark(manager: Manager, packages: list[Package], automatic: list[str]) -> No
 
 
 def _enable_fabric_manager(manager: Manager, step: Step) -> None:
-    """Removing one branch's package disables the service, and installing the next does not enable it."""
+    """Enable the service again: removing a branch's package disables it, and the next leaves it so."""
     before, after = (
         any(naming.role(package.name) == FABRIC_SERVICE for package in packages)
         for packages in (_packages(step["found"]["components"]), manager.installed())

@@ -25,7 +25,7 @@ class Choice(NamedTuple):
 
 
 def releases(offers: Sequence[Package]) -> list[str]:
-    """Those with a kernel module on offer, newest first."""
+    """List the releases that have a kernel module on offer, newest first."""
     found = {
         offer.release
         for offer in offers
@@ -59,7 +59,8 @@ def first_driver(offers: Sequence[Package], release: str, open_modules: bool, nv
     pins = _pins(offers, release)
     # NVIDIA's default since 560, and the only kind that drives the newest GPUs.
     prefers_open = open_modules and numbers(release)[0] >= 560
-    roles = OPEN_DRIVERS + CLOSED_DRIVERS if prefers_open else CLOSED_DRIVERS + OPEN_DRIVERS * open_modules
+    last_resort = OPEN_DRIVERS if open_modules else ()
+    roles = (*OPEN_DRIVERS, *CLOSED_DRIVERS) if prefers_open else (*CLOSED_DRIVERS, *last_resort)
     wanted = []
     for alternatives in (roles, *([part] for part in FABRIC_PARTS if nvswitch)):
         found = (_successor(Package(name, ""), pins, release) for name in alternatives)
@@ -71,7 +72,7 @@ def first_driver(offers: Sequence[Package], release: str, open_modules: bool, nv
 
 
 def _pins(offers: Sequence[Package], release: str) -> list[Package]:
-    """Where two repositories package one release, take all parts from the one that has most."""
+    """Choose a release's packages. Where two repositories have it, the one with more parts supplies all."""
     branch = release.partition(".")[0]
     matching = {
         offer
@@ -85,7 +86,7 @@ def _pins(offers: Sequence[Package], release: str) -> list[Package]:
 
 
 def _is_needed(part: Package, kernels: Sequence[str]) -> bool:
-    """Modules for a kernel that will not boot are built for older drivers only."""
+    """Whether to replace this package. Modules for a kernel that will not boot are left out."""
     abi = re.search(r"-(\d+\.\d+\.\d+-\d+)(?!\d)", role(part.name))
     return not abi or any(re.match(re.escape(abi.group(1)) + r"(?!\d)", kernel) for kernel in kernels)
 

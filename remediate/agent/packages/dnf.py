@@ -134,7 +134,7 @@ class Dnf(Manager):
         return [self.name, *OPTIONS, f"--setopt=cachedir={cache}", own, *arguments]
 
     def _reading(self, *arguments: str) -> list[str]:
-        """Even a query writes to the log and opens the history."""
+        """Build a query that leaves no trace. By default even a query writes the log and the history."""
         state = f"{self.scratch}/var/lib/dnf"
         if not self.system.exists(state):
             self.seed("/var/lib/dnf/*")
@@ -146,7 +146,7 @@ class Dnf(Manager):
 
 
 def read_table(table: str) -> tuple[list[Package], list[Package]]:
-    """What dnf's account of a transaction installs, and what it removes or replaces."""
+    """Read from dnf's transaction table what it installs, and what it removes or replaces."""
     add: list[Package] = []
     remove: list[Package] = []
     _, *sections = HEADING.split(table)

@@ -58,7 +58,7 @@ def _plan_swap(manager: Manager, request: SwapRequest) -> dict[str, Any]:
 
 
 def _lock_plugin(offers: Sequence[Package], installed: Sequence[Package]) -> list[Package]:
-    """The version that goes with the installed plugins, or else the newest."""
+    """Choose the version of the lock plugin that goes with the installed plugins, or else the newest."""
     siblings = {package.version for package in installed if package.name == "python3-dnf-plugins-core"}
     plugins = [offer for offer in offers if offer.name == LOCK_PLUGIN]
     return sorted(plugins, key=lambda plugin: (plugin.version in siblings, naming.numbers(plugin.version)))[

@@ -32,7 +32,7 @@ class Unresolvable(AgentError):
 
 
 class Transaction(NamedTuple):
-    """A package that changes its version is in both lists."""
+    """Packages to add and to remove. One that changes its version is in both lists."""
 
     add: list[Package]
     remove: list[Package]
@@ -89,7 +89,7 @@ class Manager(ABC):
     def simulate(
         self, wanted: Sequence[Package], drop: Sequence[Package], pins: Sequence[Package]
     ) -> Transaction:
-        """Dependencies are to come from `pins`. Raises Unresolvable."""
+        """Work out a transaction, taking dependencies from `pins`. Raises Unresolvable."""
 
     @abstractmethod
     def automatic(self, packages: Sequence[Package]) -> list[str]:
@@ -147,23 +147,23 @@ class Manager(ABC):
 
     @abstractmethod
     def erase(self, packages: Sequence[Package], force: bool) -> None:
-        """Unless forced, a package that others need stays."""
+        """Remove packages. Unless forced, one that others need stays."""
 
     @abstractmethod
     def install_files(self, files: Sequence[str]) -> None:
-        """With no repository, and from whatever state an interruption left."""
+        """Install package files with no repository, from whatever state an interruption left."""
 
     @abstractmethod
     def mark(self, packages: Sequence[Package], automatic: bool) -> None: ...
 
     def finish_pending(self) -> None:  # noqa: B027
-        """Only dpkg leaves work for later when it is interrupted."""
+        """Finish what an interrupted run left for later. Only dpkg does that."""
 
     def hold(self, packages: Sequence[Package], held: bool) -> None:  # noqa: B027
-        """Only dpkg keeps holds in its database."""
+        """Set or clear holds in the package database. Only dpkg keeps them there."""
 
     def run(self, argv: Sequence[str], timeout: float = READ_SECONDS) -> Completed:
-        """Waits for its turn: unattended upgrades hold the lock for minutes after a boot."""
+        """Run a command, waiting for the lock: unattended upgrades hold it for minutes after a boot."""
         deadline = self.system.now() + LOCK_SECONDS
         while True:
             done = self.system.run(list(argv), timeout, env=UNATTENDED)

@@ -65,7 +65,7 @@ def _field(system: System, kernel: str, name: str, field: str) -> str:
 
 
 def _is_trusted(system: System, signer: str, serial: str) -> bool:
-    """A signature names its certificate by issuer and serial number. Every DKMS key has the same issuer."""
+    """Whether the signing key is enrolled. All DKMS keys share an issuer, so the serial must match too."""
     listing = "".join(system.run(["mokutil", option]).stdout for option in ("--list-enrolled", "--db"))
     serials = [
         _number(short or long) for short, long, issuer in CERTIFICATE.findall(listing) if signer in issuer

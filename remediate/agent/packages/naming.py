@@ -40,7 +40,7 @@ class Package(NamedTuple):
 
     @property
     def key(self) -> str:
-        """What stays the same across its versions."""
+        """The name that identifies it across versions."""
         return f"{self.name}:{self.arch}" if self.arch in FOREIGN else self.name
 
     @property
@@ -97,7 +97,7 @@ def driver_release(installed: Iterable[Package]) -> str | None:
 
 
 def components(installed: Iterable[Package]) -> list[Package]:
-    """All that has to be held for the driver to stay as it is."""
+    """List the packages that must be held for the driver to stay as it is."""
     family = [package for package in installed if in_family(package.name)]
     release = driver_release(family)
     return [

@@ -48,7 +48,7 @@ def _processes(system: System) -> Iterator[tuple[str, str]]:
 
 
 def has_job(system: System) -> bool:
-    """Without NVML, which may be what the trial broke: every CUDA process holds this device open."""
+    """Whether a CUDA process runs. Each holds this device open, so NVML need not work."""
     return any(
         system.readlink(f"/proc/{pid}/fd/{descriptor}") == "/dev/nvidia-uvm"
         for pid, _ in _processes(system)

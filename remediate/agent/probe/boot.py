@@ -73,7 +73,8 @@ printf '\0%s\0%s\0' "$GRUB_CMDLINE_LINUX" "$GRUB_CMDLINE_LINUX_DEFAULT"
 def read(system: System) -> dict[str, Any]:
     variables = _loader_variables(system)
     has_systemd_boot = variables.get("LoaderInfo", "").startswith("systemd-boot")
-    patterns = [*(SYSTEMD_BOOT_FILES * has_systemd_boot), *(GRUB2_FILES * system.exists("/boot/grub2"))]
+    patterns = list(SYSTEMD_BOOT_FILES) if has_systemd_boot else []
+    patterns += GRUB2_FILES if system.exists("/boot/grub2") else ()
     patterns = [*FILES, *patterns, *(ENTRY_SETTINGS if patterns else ())]
     files = {path: system.text(path) for pattern in patterns for path in system.glob(pattern)}
     if system.uid != 0 and system.exists("/boot/grub2") and not system.listdir("/boot/grub2"):

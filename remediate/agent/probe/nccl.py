@@ -48,7 +48,7 @@ def read(system: System) -> dict[str, Any]:
 
 
 def _in_homes(system: System, mounts: Mounts) -> dict[str, str]:
-    """A home on a server can hang, so of those only the login's is read, with a deadline."""
+    """Read users' NCCL settings. Of homes on a server, which can hang, only the login's is read."""
     login = system.account(system.environment().get("SUDO_USER") or system.uid)
     others = (
         [a for a in system.accounts() if not a.uid or a.uid >= FIRST_ORDINARY_UID] if not system.uid else []
@@ -70,14 +70,14 @@ def _in_homes(system: System, mounts: Mounts) -> dict[str, str]:
 
 
 def _on_local_disk(system: System, mounts: Mounts, path: str) -> bool:
-    """And reached through no link, which could lead to a server."""
+    """Whether a path is on a local disk, and has no link that could lead to a server."""
     parts = path.rstrip("/").split("/")
     steps = ("/".join(parts[:end]) for end in range(2, len(parts) + 1))
     return mounts.is_local("/" + path.strip("/")) and not any(map(system.readlink, steps))
 
 
 def _text(system: System, path: str) -> str:
-    """Only NCCL's lines leave the node; the others stay as blanks, for the line numbers."""
+    """Read a file, with all but NCCL's lines left blank so that the line numbers stay."""
     lines = _start_of(system, path).split("\n")
     return "\n".join(line if "NCCL_" in line.upper() else "" for line in lines).rstrip("\n")
 
@@ -90,7 +90,7 @@ def _start_of(system: System, path: str) -> str:
 
 
 def _exports(path: str, text: str) -> dict[str, str]:
-    """Those whose values need no shell to work out."""
+    """Read the exported NCCL variables whose values need no shell to work out."""
     return {
         name: value.strip("\"'")
         for export, name, value in ASSIGNMENT.findall(text)

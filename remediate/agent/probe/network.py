@@ -21,7 +21,7 @@ def read(system: System) -> dict[str, Any]:
 
 
 def still_works(system: System, network: ManagementNetwork) -> bool:
-    """Interfaces may be renamed and leases may change, so subnets are what is compared."""
+    """Whether the network is as before. Subnets are compared, as names and addresses may change."""
     if network["port"] and network["port"] not in _listening_ports(system):
         return False
     live = {subnet for subnet, interface in _subnets(system) if _carries_traffic(system, interface)}

@@ -22,7 +22,7 @@ def read(system: System) -> dict[str, Any]:
 
 
 def _claim(device: str, owner: str) -> dict[str, str]:
-    """`device` is vendor:device, an address, or a slot standing for all its functions."""
+    """Record a VM's claim on a device: vendor:device, an address, or a slot with all its functions."""
     is_short_address = re.fullmatch(r"[0-9a-f]{2}:[0-9a-f]{2}(\.[0-7])?", device)
     return {"device": "0000:" + device if is_short_address else device, "owner": owner}
 

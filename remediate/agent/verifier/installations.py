@@ -62,7 +62,7 @@ def described(python: str, version_file: str, owner: Account | None = None) -> I
 
 
 def search(system: System, preferred: Account | None, other_homes: bool) -> Iterator[Installation]:
-    """Best places first, and lazily: most nodes never have their other homes read."""
+    """Yield each installation, best places first. It is lazy, so most nodes' other homes go unread."""
     if preferred:
         yield from in_home(system, preferred)
     for prefix in (*_SYSTEM_PREFIXES, *_SHARED_PREFIXES):

@@ -45,7 +45,7 @@ def choose(
     cwd: str | None = None,
     trusted: bool = False,
 ) -> Interpreter | None:
-    """`trusted` says that `python` is the caller's own interpreter, which has its rights already."""
+    """Choose the interpreter and its account. A `trusted` one is the caller's own, and keeps its rights."""
     named = _named_account(system, user)
     myself = _account(system, system.uid)
     login = system.account(system.environment().get("SUDO_USER") or system.uid) or myself
@@ -102,7 +102,7 @@ def _locate(system: System, program: str, home: str) -> str | None:
 
 
 def _best(system: System, preferred: Account, other_homes: bool) -> Installation | None:
-    """The first CUDA build; failing that any torch, whose worker will say what is wrong with it."""
+    """Find the first CUDA build, or else any torch, whose worker will say what is wrong with it."""
     fallback = None
     for installation in installations.search(system, preferred, other_homes):
         if installation.usable:

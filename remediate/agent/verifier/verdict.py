@@ -20,7 +20,7 @@ WEDGED_WARNING = "A test process could not be killed: the GPUs may need a reboot
 def judge(
     transcript: Transcript, checks: Sequence[str], wanted: Sequence[Gpu], gpus_present: int
 ) -> dict[str, Any]:
-    """`wanted` is the request's GPUs; where it is empty, torch's own list stands."""
+    """Build the `verification` object. With no GPUs `wanted`, all that torch sees count."""
     indexes = [gpu["index"] for gpu in transcript.gpus]
     tasks = plan.tasks(checks, indexes) if len(indexes) > 1 else []
     finished = [(tasks[position], result) for position, result in sorted(transcript.results.items())]

@@ -2,7 +2,6 @@
 
 import functools
 import re
-import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal
@@ -10,11 +9,7 @@ from typing import Literal
 from pydantic import ConfigDict, Field
 
 from remediate.model.record import Record
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
+from remediate.util.toml import tomllib
 
 FOLDER = Path(__file__).parent
 PEER_TO_PEER = "peer-to-peer"  # in a signature: every cause that breaks the path between GPUs
@@ -67,16 +62,19 @@ class Catalogue(Record):
         return {name: offset for name, offset in offsets.items() if offset is not None}
 
     def spelled_out(self, weights: Mapping[str, int], ranked: bool) -> dict[str, int]:
-        """With each of the peer faults in place of their common name."""
+        """Return the weights with each peer fault in place of their common name."""
         named = {cause: weight for cause, weight in weights.items() if cause != PEER_TO_PEER}
         if PEER_TO_PEER not in weights:
             return named
         common = weights[PEER_TO_PEER]
-        return {**{name: common + offset * ranked for name, offset in self.peer_faults.items()}, **named}
+        return {
+            **{name: common + offset if ranked else common for name, offset in self.peer_faults.items()},
+            **named,
+        }
 
 
 def expression(pattern: str) -> bytes:
-    """A space stands for any white space, so that a message may be aligned or wrapped."""
+    """Make a pattern's regular expression. A space matches any white space, as messages get wrapped."""
     spaced = _SPACE_OUTSIDE_A_CLASS.sub(lambda match: match[1] or r"\s+", pattern)
     return spaced.replace(DEVICE, _ADDRESS).encode()
 

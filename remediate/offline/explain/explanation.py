@@ -35,7 +35,7 @@ class Quote(Record):
 
 
 class LogFinding(Finding):
-    """`evidence` can stand alone; `reason` and `lines` are its parts."""
+    """A finding from a log. Its `evidence` is its `reason` and its `lines` in one text."""
 
     title: str
     confidence: Confidence
@@ -118,7 +118,7 @@ def _finding(suspect: Suspect, catalogue: Catalogue) -> LogFinding:
 
 
 def _quotes(lines: Iterable[Line]) -> tuple[Quote, ...]:
-    """The strongest come first and are kept; they are shown in the log's order."""
+    """Keep the first few lines, which are the strongest, and put them in the log's order."""
     kept = list(dict.fromkeys(lines))[:MOST_LINES]
     return tuple(Quote(number=line.number, text=line.text) for line in sorted(kept))
 

@@ -99,7 +99,7 @@ def _place(state: NodeState, hypervisor: str | None, without_iommu: bool) -> Non
 def narrow(
     suspects: dict[str, Suspect], state: NodeState, checks: set[str], catalogue: Catalogue
 ) -> dict[str, str]:
-    """Changes `suspects`; returns the causes that were taken out, with the reasons."""
+    """Rescore `suspects` by the node's state. Return the causes that were ruled out, with the reasons."""
     excluded = dict(state.excluded)
     if state.failed and checks:
         _after_failure(suspects, state, state.failed, catalogue)
@@ -123,7 +123,7 @@ def narrow(
 
 
 def _covers(verification: Verification, checks: set[str]) -> bool:
-    """A pass of the copies alone says nothing about a hang in NCCL."""
+    """Whether a verification tested what the job did. Passing copies say nothing about a hang in NCCL."""
     run = verification.checks_run
     return (
         not verification.checks
@@ -155,7 +155,7 @@ def _after_pass(suspects: dict[str, Suspect], state: NodeState, passed: str) -> 
 
 
 def _bear_out(suspects: dict[str, Suspect], state: NodeState, catalogue: Catalogue) -> set[str]:
-    """A mere risk on the node counts only where the log shows its symptom, or nothing at all."""
+    """Raise the causes that the node has. A mere risk counts only if the log shows it, or shows nothing."""
     told: dict[str, Finding] = {}
     for finding in state.findings:
         if finding.cause in catalogue.causes and (finding.cured or finding.severity != "note"):
@@ -167,7 +167,7 @@ def _bear_out(suspects: dict[str, Suspect], state: NodeState, catalogue: Catalog
             continue
         in_log = cause in suspects
         suspect = suspects.setdefault(cause, Suspect(cause))
-        suspect.score = max(suspect.score, LEAST_HINT) + BORNE_OUT + LEADING * (place == 0)
+        suspect.score = max(suspect.score, LEAST_HINT) + BORNE_OUT + (LEADING if place == 0 else 0)
         if fault and in_log and cause != UNKNOWN:
             suspect.certain = suspect.certain or suspect.score >= LIKELY
             suspect.score = max(suspect.score, LIKELY)

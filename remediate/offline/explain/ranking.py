@@ -33,7 +33,7 @@ class Suspect:
 
 
 def clues_in(scan: Scan, catalogue: Catalogue, node_gpus: frozenset[str] = frozenset()) -> list[Clue]:
-    """`node_gpus` are `bus:slot`, and all of the node's GPUs if there are any."""
+    """Turn the scan's matches into clues. `node_gpus` are all the node's GPUs as `bus:slot`, if known."""
     naming = [each for each in catalogue.signatures if each.names_gpus and scan.devices.get(each.id)]
     gpus = node_gpus.union(*(scan.devices[each.id] for each in naming))
     complete = bool(node_gpus) or any(each.names_gpus == "all" for each in naming)
@@ -53,7 +53,7 @@ def clues_in(scan: Scan, catalogue: Catalogue, node_gpus: frozenset[str] = froze
 def _about_devices(
     signature: Signature, devices: dict[str, Line], gpus: frozenset[str], complete: bool
 ) -> Iterator[Clue]:
-    """Network cards, USB controllers and the processor's own devices (bus 00) log such faults too."""
+    """Make clues of devices' faults, by whether each is a GPU: network cards and others log them too."""
     ours = [slot for slot in devices if slot in gpus]
     unknown = [slot for slot in devices if slot not in gpus and not complete and not slot.startswith("00:")]
     others = [slot for slot in devices if slot not in ours and slot not in unknown]
@@ -68,7 +68,7 @@ def _about_devices(
 
 
 def suspects_from(clues: list[Clue], catalogue: Catalogue) -> dict[str, Suspect]:
-    """A cause is as likely as its strongest clue makes it; context then moves those that are not certain."""
+    """Score each cause by its strongest clue, then let context move those that are not certain."""
     pointers = [
         (weight, cause, clue)
         for clue in clues
@@ -99,7 +99,7 @@ def checks_that_settle(clues: list[Clue]) -> set[str]:
 
 
 def in_order(suspects: dict[str, Suspect]) -> list[Suspect]:
-    """Once a cause is known, the timeouts and lost connections that it brought about accuse nobody."""
+    """Rank the suspects. Once a cause is known, the timeouts that it brought about are dropped."""
     ranked = sorted(suspects.values(), key=lambda suspect: (not suspect.certain, -suspect.score))
     if not ranked or ranked[0].score < LIKELY:
         return [suspect for suspect in ranked if suspect.score >= WORTH_NAMING]

@@ -11,6 +11,8 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
+from remediate.util.user_files import MARKS
+
 BLOCK = 256 << 10
 PROBE = 4096
 MOST_WRAPPERS = 3
@@ -28,13 +30,6 @@ UNREADABLE = {
     b"\x7fELF": "a program or a core dump; give the output of gdb's `thread apply all bt` instead",
     b"LPKSHHRH": "a binary journal; pipe it through journalctl --file",
 }
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 ESCAPE = re.compile(rb"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]{0,200}(?:\x07|\x1b\\)|\(B)")
 LONGEST_ESCAPE = 64
 COLOUR = re.compile(rb"\x1b\[[0-9;]*m")  # nearly all escapes, and quicker
@@ -43,14 +38,14 @@ _SHIFTED_TEXT = re.compile("[" + "".join(chr(byte << 8) for byte in range(0x61, 
 
 
 class Log:
-    """`damage` says, after reading, why the log ended early."""
+    """Reads a log in blocks. Afterwards `damage` says why it ended early, if it did."""
 
     def __init__(self, stream: IO[bytes], name: str) -> None:
         self.stream, self.name = stream, name
         self.damage: str | None = None
 
     def blocks(self) -> Iterator[bytes]:
-        """Each ends where a line does, unless the line is longer than a block."""
+        """Yield blocks that end where a line does, unless the line is longer than a block."""
         rest = b""
         for chunk in _as_utf8(self._unwrapped()):
             data = rest + (chunk.translate(None, b"\0") if b"\0" in chunk else chunk)
@@ -80,7 +75,7 @@ class Log:
         return chunks
 
     def _unpacked(self, archive: io.BufferedIOBase) -> Iterator[bytes]:
-        """A job that hangs never finishes its archive, so what came before the damage still counts."""
+        """Unpack an archive as far as it goes. A job that hangs never finishes its own."""
         pending = bytearray()
         try:
             while piece := archive.read1(BLOCK):
@@ -97,7 +92,7 @@ class Log:
 
 
 class _Chunks(io.RawIOBase):
-    """A pipe cannot be rewound after we have looked at its first bytes."""
+    """A stream made of chunks, for a pipe that cannot be rewound once we have seen its first bytes."""
 
     def __init__(self, chunks: Iterator[bytes]) -> None:
         self._chunks = chunks
@@ -121,9 +116,9 @@ def _peek(chunks: Iterator[bytes]) -> tuple[bytes, Iterator[bytes]]:
 
 
 def _as_utf8(chunks: Iterator[bytes]) -> Iterator[bytes]:
-    """Text that changes its encoding halfway is still matched, because zero bytes are dropped."""
+    """Convert to UTF-8. Text that changes its encoding halfway still matches, as zero bytes are dropped."""
     head, chunks = _peek(chunks)
-    encoding = next((name for mark, name in MARKS.items() if head.startswith(mark)), None)
+    encoding = next((name for mark, name in MARKS if head.startswith(mark)), None)
     even, odd = head[0::2].count(0), head[1::2].count(0)
     if encoding is None and max(even, odd) > len(head) / 4 > min(even, odd) * 8:
         encoding = "utf-16-le" if odd > even else "utf-16-be"

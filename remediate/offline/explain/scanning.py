@@ -31,7 +31,7 @@ class Line(NamedTuple):
 
 @dataclass
 class Scan:
-    """By signature id. Devices are `bus:slot`, as in every spelling of a PCI address."""
+    """The matches, by signature id. Devices are `bus:slot`, which every spelling of an address has."""
 
     lines: dict[str, list[Line]] = field(default_factory=dict)
     devices: dict[str, dict[str, Line]] = field(default_factory=dict)
@@ -40,7 +40,7 @@ class Scan:
 
 @dataclass
 class _Block:
-    """With the end of the one before it, for a message that crosses the border."""
+    """A block of the log, with the end of the one before it for a message that crosses the border."""
 
     raw: bytes
     index: int
@@ -61,7 +61,8 @@ class _Block:
             return Line(number, whole.translate(None, _CONTROLS).decode("utf-8-sig", "replace").strip())
         first = max(start, offset - SHOWN // 3)
         part = self.text[first : first + SHOWN + 1].partition(b"\n")[0].decode()
-        return Line(number, "..." * (first > start) + part[:SHOWN].strip() + "..." * (len(part) > SHOWN))
+        before, after = "..." if first > start else "", "..." if len(part) > SHOWN else ""
+        return Line(number, before + part[:SHOWN].strip() + after)
 
 
 class _Pattern:
@@ -77,7 +78,7 @@ class _Pattern:
         return found
 
     def last_place(self) -> tuple[int, int, int]:
-        """The block's index, and the span in it."""
+        """Return the last match's block, by its index, and the span in it."""
         block = self.last_block
         spans = (match.span() for match in self.matches(block)) if block else ()
         start, end = max(spans, default=(-1, -1))
@@ -131,7 +132,7 @@ def _options() -> Any:
 
 
 def _overlapping(blocks: Iterable[bytes]) -> Iterable[_Block]:
-    """Lines are numbered as `grep -n` does, unless the log begins with nothing but CR line ends."""
+    """Overlap the blocks, and number lines as `grep -n` does, or by CR if the log has only those."""
     tail, lines, line_end = b"", 0, b"\n"
     for index, data in enumerate(blocks):
         if index == 0 and b"\n" not in data and data.count(b"\r") > 1 and b"%|" not in data:

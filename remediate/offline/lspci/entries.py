@@ -43,7 +43,7 @@ class Entry:
 
 
 def split(text: str, name: str) -> list[Entry]:
-    """In the text's order. A function that is listed twice has two entries."""
+    """Split the text into entries, in order. A function that is listed twice has two."""
     entries: list[Entry] = []
     lines = [
         _MARGIN.sub("", " ".join(_COLOUR.sub("", raw[:LINE_LIMIT]).split())) for raw in text.splitlines()

@@ -155,7 +155,7 @@ def _bars(entry: Entry) -> tuple[Bar, ...]:
 
 
 def _from_config(config: bytes, from_text: dict[str, Any]) -> dict[str, Any]:
-    """The bytes outrank the text, wherever there are enough of them."""
+    """Read fields from the configuration bytes, which outrank the text where there are enough."""
     fields: dict[str, Any] = {
         "id": "{:04x}:{:04x}".format(*struct.unpack_from("<HH", config)),
         "class_code": config[0x0B:0x08:-1].hex(),

@@ -23,7 +23,7 @@ NEVER_SHOWN = (
 
 
 def parse(text: str, name: str = "the text") -> Snapshot:
-    """Raises ValueError where the text is not lspci's, or describes more than one machine."""
+    """Make a snapshot of lspci's text. Raises ValueError for other text, or for several machines."""
     functions: dict[str, Function] = {}
     for entry in entries.split(text, name):
         found = function.read(entry)
@@ -40,7 +40,7 @@ def parse(text: str, name: str = "the text") -> Snapshot:
 
 
 def _merged(first: Function, second: Function, name: str) -> Function:
-    """People paste a plain listing and then a verbose one. Two machines, or two boots, do not mix."""
+    """Merge a plain listing with a verbose one. Listings of two machines, or two boots, are refused."""
     old, new = first.device, second.device
     told = [
         {field: value for field, value in device if value and not (field == "id" and UNKNOWN_ID in value)}

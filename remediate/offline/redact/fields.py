@@ -12,7 +12,7 @@ Cleaner = Callable[[Any, Scrubber], Any]
 
 
 def plain(value: Any, scrubber: Scrubber) -> Any:
-    """A number, a flag, one of our own constants, or a product's name or version."""
+    """Keep a number, a flag, one of our own constants, or a product's name or version."""
     return None if isinstance(value, dict) else value  # a field that has grown parts is not known
 
 
@@ -29,7 +29,7 @@ def hidden(value: str, scrubber: Scrubber) -> str:
 
 
 def journal_id(value: str, scrubber: Scrubber) -> str:
-    """A time and a few random digits, which a next step quotes."""
+    """Keep a journal's id, which is a time and a few random digits, since a next step may quote it."""
     return value if re.fullmatch(r"[0-9]{8}-[0-9]{6}-[0-9a-f.-]{1,12}", value) else scrubber.text(value)
 
 
@@ -135,7 +135,7 @@ SNAPSHOT = _fields(
 
 
 def redacted(snapshot: Snapshot, users: Iterable[str] = ()) -> dict[str, Any]:
-    """As data for JSON. `users` are the machine's accounts, of which a snapshot knows only a few."""
+    """Return the shareable snapshot as JSON data. `users` are the machine's accounts, whose names go."""
     return dict(_clean(snapshot.model_dump(), SNAPSHOT, Scrubber([*_names(snapshot), *users])))
 
 

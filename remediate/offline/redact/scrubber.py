@@ -71,7 +71,7 @@ class Scrubber:
         return self._pattern.sub(self._replace, re.sub("[\ud800-\udfff]", "\ufffd", bounded))
 
     def file(self, text: str) -> str:
-        """Comments and passwords go whole, as either may be made of known words. Lines keep their numbers."""
+        """Scrub a file, keeping its line numbers. Comments and passwords go whole, known words or not."""
         return "\n".join(map(self._line, text.split("\n")))
 
     def _line(self, line: str) -> str:
@@ -79,7 +79,7 @@ class Scrubber:
         if password:
             return self.text(password[1]) + self.stand_in(password[2]) + password[3]
         if line.lstrip().startswith("#") and not _LANDMARK.match(line):
-            return line[: line.index("#") + 1] + "\r" * line.endswith("\r")
+            return line[: line.index("#") + 1] + ("\r" if line.endswith("\r") else "")
         return self.text(line)
 
     def _replace(self, match: re.Match[str]) -> str:
@@ -94,7 +94,7 @@ class Scrubber:
         return self._for_word(found) if match["word"] else self.stand_in(found)
 
     def _for_word(self, word: str) -> str:
-        """A number stays a number. NCCL matches interfaces by prefix, so mgmt still begins mgmt0."""
+        """Make a word's stand-in. A number stays a number, and mgmt0 still begins with mgmt's stand-in."""
         if word.isdigit():
             return f"9{self._number(word):07}"
         parts = re.fullmatch(r"(enx|wlx)(.+)()|()([a-z]+)([0-9]{1,2})", word)
@@ -105,7 +105,7 @@ class Scrubber:
 
 
 def _is_known(word: str) -> bool:
-    """A known word, a short number, or a few of them joined, as in ttyS1 and amd64."""
+    """Whether it is a known word, a short number, or a few of them joined, as in ttyS1 and amd64."""
     parts = re.findall(r"[0-9]+|[^0-9]+", word.lower())
     if len(parts) > 4 or re.fullmatch(r"(?=.*[0-9])[0-9a-f]{7,}", word.lower()):
         return False

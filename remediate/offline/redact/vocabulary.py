@@ -19,5 +19,5 @@ IMPERSONAL = frozenset(
 
 @functools.cache
 def known_words() -> frozenset[str]:
-    """In lower case."""
+    """Return the words that may stay, in lower case."""
     return IMPERSONAL.union(WORD_LIST.read_text("ascii").split())

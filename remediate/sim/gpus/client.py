@@ -83,7 +83,7 @@ class Worker:
         return Completed(0, unread, self.stderr)
 
     def kill(self) -> bool:
-        """A worker leaves when its line closes, and its children go with it."""
+        """Close the worker's line, which ends it and its children."""
         self._stream.close()
         self._line.close()
         return True

@@ -70,7 +70,7 @@ class SimulatedDevices(Devices):
         return tensor.clone()
 
     def synchronize(self, *gpus: int) -> None:
-        """CPU tensors are never behind."""
+        """Do nothing, as CPU tensors are never behind."""
 
     def copy(self, sent: Any, received: Any, source: int, destination: int) -> None:
         path, size = self._rig.path(source, destination), _bytes(sent)
@@ -138,7 +138,7 @@ class SimulatedDevices(Devices):
         return wrapped
 
     def _move(self, tensor: Any, source: int, destination: int) -> Any:
-        """As Tensor.to(): gradients still flow."""
+        """Copy a tensor as Tensor.to() does, so that gradients still flow."""
         moved = tensor.clone()
         if source != destination:
             self.copy(tensor.detach(), moved.data.zero_(), source, destination)

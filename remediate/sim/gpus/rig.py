@@ -33,7 +33,7 @@ class Route:
 
 @dataclass(frozen=True)
 class Rig:
-    """A pair that is not listed is healthy. A route's pair may be given in either order."""
+    """GPUs and their faults. A pair that is not listed is healthy, and a route's may be in either order."""
 
     gpus: Sequence[Gpu]
     copies: Mapping[tuple[int, int], Path] = field(default_factory=dict)

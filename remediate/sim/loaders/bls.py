@@ -44,7 +44,7 @@ class Bls(grub.Grub):
         self.disk.write(f"{ENTRIES}/{MACHINE_ID}-0-rescue.conf", self._entry(f"0-rescue-{MACHINE_ID}"))
 
     def regenerate(self) -> None:
-        """`grub2-mkconfig -o`, with --update-bls-cmdline where that exists."""
+        """Model `grub2-mkconfig -o`, with --update-bls-cmdline where that exists."""
         read = self.read_settings('printf %s "$GRUB_CMDLINE_LINUX $GRUB_CMDLINE_LINUX_DEFAULT"')
         arguments = f"{ROOT_ARGUMENT} ro {read.stdout}"
         menu = grub.HEADER.format(default="${saved_entry}") + MENU.format(arguments=arguments) + grub.FOOTER
@@ -77,11 +77,11 @@ class Bls(grub.Grub):
         return grub_script.read_env_block(self.disk.read(f"{self.folder}/grubenv") or "")
 
     def set_environment(self, **variables: str) -> None:
-        """`grub2-editenv - set`."""
+        """Model `grub2-editenv - set`."""
         self.disk.write(f"{self.folder}/grubenv", grub_script.env_block({**self.environment(), **variables}))
 
     def add_argument_by_hand(self, word: str) -> None:
-        """`grubby --update-kernel=ALL --args=WORD`."""
+        """Model `grubby --update-kernel=ALL --args=WORD`."""
 
         def updated(arguments: str) -> str:
             others = (old for old in arguments.split() if old.partition("=")[0] != word.partition("=")[0])
@@ -109,7 +109,7 @@ class Bls(grub.Grub):
         return loader.boot(f"{self.folder}/grub.cfg")
 
     def _blscfg(self, variables: dict[str, str]) -> str:
-        """Variables are replaced as text, and the result is then read as script."""
+        """Model `blscfg`, which replaces variables as text and then reads the result as script."""
         names = [path[len(ENTRIES) + 1 : -len(".conf")] for path in self.disk.glob(f"{ENTRIES}/*.conf")]
         script = ""
         for name in sorted(names, key=cmp_to_key(compare_versions), reverse=True):

@@ -11,7 +11,7 @@ FIRST_PARTITION = f"/dev/disk/by-uuid/{ESP_UUID}"
 
 
 class Proxmox(DebianGrub):
-    """The tool is installed, but has no partitions to fill."""
+    """Proxmox on plain GRUB: the tool is installed, but has no partitions to fill."""
 
     def tools(self) -> dict[str, Tool]:
         return {**super().tools(), "proxmox-boot-tool": self.boot_tool}
@@ -32,7 +32,7 @@ class Proxmox(DebianGrub):
 
 
 class ProxmoxToolGrub(Proxmox):
-    """/boot/grub/grub.cfg is still generated, but never read."""
+    """Proxmox with GRUB on the tool's partitions. /boot/grub/grub.cfg is generated, but never read."""
 
     def install(self) -> None:
         super().install()

@@ -85,7 +85,7 @@ class Apt:
         return Completed(0) if database.change(add, remove) else Completed(100, "", SCRIPT_FAILED)
 
     def download(self, arguments: list[str]) -> Completed:
-        """`env --chdir=FOLDER apt-get download`."""
+        """Model `env --chdir=FOLDER apt-get download`."""
         folder, specs = arguments[0].removeprefix("--chdir="), operands(arguments)[2:]
         for entry in self.database.offered():
             if f"{entry.name}={entry.version}" in specs:

@@ -95,7 +95,7 @@ class Database:
         )
 
     def change(self, add: Sequence[Entry] = (), remove: Sequence[str] = ()) -> bool:
-        """False if a package's script failed, which leaves it and the rest unconfigured."""
+        """Add and remove packages. Return False if a script failed, which leaves the rest unconfigured."""
         entries, works = self.installed(), True
         for name in (*remove, *(entry.name for entry in add)):
             if name in entries:

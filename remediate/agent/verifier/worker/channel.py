@@ -13,7 +13,7 @@ from .. import events
 
 
 class Channel:
-    """Also owns the private scratch folder, which goes when the worker does."""
+    """Sends events to the agent, and owns the scratch folder, which goes when the worker does."""
 
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor

@@ -51,7 +51,7 @@ def all_reduce(devices: Devices, gpus: list[int], rank: int, size: int, seed: in
 
 
 def all_reduce_rate(devices: Devices, gpus: list[int], rank: int, size: int) -> dict[str, Any]:
-    """Bus bandwidth, as nccl-tests defines it, which does not depend on the number of ranks."""
+    """Measure bus bandwidth, as nccl-tests defines it: it does not depend on the number of ranks."""
     tensor = devices.upload(torch.zeros(size // FLOAT_BYTES), gpus[rank])
     devices.all_reduce(tensor[:1])  # lines the ranks up
     devices.synchronize(gpus[rank])

@@ -15,7 +15,7 @@ def size_in_words(size: int) -> str:
 
 
 def damage(arrived: Any, expected: Any, before: Any = None) -> str | None:
-    """None when every value is right. `before` is what the destination was filled with."""
+    """Describe what arrived wrong, or return None. `before` is what the destination was filled with."""
     if torch.equal(arrived, expected):
         return None
     size = size_in_words(expected.numel() * expected.element_size())

@@ -47,7 +47,7 @@ def copy(devices: Devices, gpus: list[int], size: int, stride: int = 1) -> dict[
 
 
 def strided_copy(devices: Devices, gpus: list[int], size: int) -> dict[str, Any]:
-    """Not contiguous, so a kernel on the source writes the peer's memory instead of a copy engine."""
+    """Copy every other word, which makes a kernel on the source write the peer's memory."""
     return copy(devices, gpus, size, stride=2)
 
 

@@ -34,7 +34,7 @@ class Devices:
         return time.perf_counter()
 
     def wait(self, connections: Sequence[Any], seconds: float) -> list[Any]:
-        """Those of `connections` that can be read, or none after `seconds`."""
+        """Return the connections that can be read, or none after `seconds`."""
         return multiprocessing.connection.wait(connections, seconds)
 
     # Starting
@@ -108,7 +108,7 @@ def _identify(ordinal: int) -> dict[str, Any]:
 
 
 def _address_from_driver(ordinal: int) -> str | None:
-    """For releases of torch that do not tell."""
+    """Ask libcuda for a GPU's PCI address, which older releases of torch do not tell."""
     device, text = ctypes.c_int(), ctypes.create_string_buffer(32)
     try:
         driver = ctypes.CDLL("libcuda.so.1")

@@ -48,7 +48,7 @@ class GpuProcess:
             self.connection.send((function, arguments))
 
     def receive(self) -> dict[str, Any] | None:
-        """Its reply, or None if it died."""
+        """Return its reply, or None if it died."""
         try:
             return dict(self.connection.recv())
         except (EOFError, OSError):

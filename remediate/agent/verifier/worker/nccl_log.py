@@ -16,7 +16,7 @@ class NcclLog:
 
     @property
     def settings(self) -> dict[str, str]:
-        """As variables, these win over any in nccl.conf. Everything else is read as a job reads it."""
+        """The variables that make NCCL log here. They win over nccl.conf, whose other lines still apply."""
         return {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT", "NCCL_DEBUG_FILE": self.path}
 
     def catch_up(self) -> bool:
@@ -32,7 +32,7 @@ class NcclLog:
         return bool(new)
 
     def forget(self) -> None:
-        """Leave the last communicator's lines behind."""
+        """Drop the last communicator's lines."""
         self.catch_up()
         self._text = ""
 

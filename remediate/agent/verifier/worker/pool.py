@@ -48,14 +48,14 @@ class Pool:
 
     @property
     def spent(self) -> bool:
-        """Whether to start nothing more."""
+        """Whether it is too late, or too unsafe, to start another check."""
         return self._wedged or self._crashes >= CRASH_LIMIT or self._devices.now() >= self._cutoff
 
     def new_path(self, name: str) -> str:
         return os.path.join(self._channel.scratch, f"{name}-{next(self._serials)}")
 
     def spawn(self, ranks: list[int | None]) -> list[GpuProcess]:
-        """A process for each post: a GPU's rank, or None for the one that uses all GPUs. Never both kinds."""
+        """Have a process for each rank, or with [None] one that uses all GPUs. Any of the other kind ends."""
         self.terminate(
             [process for rank, process in self._processes.items() if (rank is None) != (None in ranks)]
         )
@@ -81,7 +81,7 @@ class Pool:
             process.connection.close()
 
     def note_failure(self, status: str) -> None:
-        """Bound what is still to come."""
+        """Shorten the time that later checks may take."""
         if status == "hang":
             allowance = max(AFTER_HANG_SECONDS, self._stall_seconds * 0.6)
             if self._cutoff > self._devices.now() + allowance:
@@ -99,7 +99,7 @@ class Pool:
         starting: bool = False,
         nccl: bool = False,
     ) -> list[dict[str, Any]]:
-        """Have each member call `function` with its arguments, and wait for them all."""
+        """Have each process call `function` with its arguments, and wait for them all."""
         for process, arguments in calls.items():
             process.send(function, arguments)
         replies: dict[GpuProcess, dict[str, Any]] = {}
@@ -120,7 +120,8 @@ class Pool:
             limit = self._stall_seconds * (CONNECTING_STALLS if connecting else 1)
             limit = self._startup_seconds if starting else limit
             if now - progressed >= limit and not (connecting and self._cutoff < math.inf):
-                raise Stopped("hang", f"no progress for {limit:g} s" + " while NCCL started" * connecting)
+                when = " while NCCL started" if connecting else ""
+                raise Stopped("hang", f"no progress for {limit:g} s{when}")
             if now >= self._cutoff:
                 raise Stopped("late", "left out after an earlier failure")
         return [replies[process] for process in calls]

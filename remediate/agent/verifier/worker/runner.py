@@ -168,7 +168,7 @@ class Runner:
         cause: Cause,
         blocks: Callable[[Task], bool] = lambda task: True,
     ) -> list[dict[str, Any]]:
-        """Call `function` in each member, for those of its GPUs that have not had it."""
+        """Call `function` in each process, for those of its GPUs that have not had it."""
         calls = {}
         for process, ordinals in own.items():
             new = [ordinal for ordinal in ordinals if (function, ordinal) not in process.prepared]

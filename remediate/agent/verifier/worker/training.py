@@ -17,7 +17,7 @@ INPUTS_BELOW = 64
 
 
 class Scale(torch.nn.Module):  # type: ignore[misc]
-    """Element by element, so that results are exact and cuBLAS need not load."""
+    """A model that works element by element, so that results are exact and cuBLAS need not load."""
 
     def __init__(self, weight: Any, bias: Any) -> None:
         super().__init__()
@@ -36,14 +36,14 @@ def _batch(seed: int, rows: int, width: int) -> Any:
 
 
 def _train(model: Any, inputs: Any) -> Any:
-    """The weight's gradient becomes the sum of the rows' squares, and the bias's the sum of the rows."""
+    """Take a step. The weight's gradient is the sum of the rows' squares, and the bias's that of the rows."""
     outputs = model(inputs)
     (outputs * inputs).sum().backward()
     return outputs.detach()
 
 
 def launch_kernels(devices: Devices, gpus: list[int]) -> dict[str, Any]:
-    """Shows whether this torch can compute on a GPU at all, and loads kernels before any clock runs."""
+    """Check that this torch can compute on the GPUs, and load its kernels before any clock runs."""
     for gpu in gpus:
         _train(_model(devices, gpu, torch.ones(8)), devices.upload(torch.ones(2, 8), gpu))
     devices.synchronize(*gpus)
@@ -51,7 +51,7 @@ def launch_kernels(devices: Devices, gpus: list[int]) -> dict[str, Any]:
 
 
 def import_for_ddp() -> None:
-    """DDP imports this when first used, which takes seconds, or minutes on a network disk."""
+    """Import ahead what DDP imports on first use, which takes seconds, or minutes on a network disk."""
     with contextlib.suppress(Exception):
         importlib.import_module("torch._dynamo")
 
