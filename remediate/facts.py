@@ -8,8 +8,7 @@ from pyinfra.api.exceptions import FactProcessError
 
 from remediate.diagnosis import diagnose
 from remediate.engine import agent_client
-from remediate.model.settings import Settings
-from remediate.model.snapshot import Snapshot
+from remediate.model import Settings, Snapshot
 from remediate.pyinfra_glue.transport import PyinfraTransport
 from remediate.util.text import printable
 

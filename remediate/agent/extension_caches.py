@@ -12,13 +12,13 @@ from typing import Iterator, NamedTuple
 
 from . import forked
 from .errors import AgentError
-from .process import FIRST_ORDINARY_UID, Account
+from .process import Account
 from .system import System
 
 HOME_SECONDS, ALL_HOMES_SECONDS = 2.0, 5.0
 # Beyond this many homes on servers, only those of people who have a process here are read.
 MOST_IDLE_REMOTE_HOMES = 16
-MOST_ENTRIES, LINK_LIMIT = 5000, 40
+MOST_ENTRIES = 5000
 # py311_cu124/NAME/lock, and one more level as StyleGAN builds it.
 DEPTH = 3
 CACHE_NAME = "torch_extensions"
@@ -159,22 +159,8 @@ class _Search:
         """Resolve a path one step at a time, so that no link leads onto a server unnoticed."""
         if not path.startswith("/") or "\0" in path:
             return None
-        resolved, pending, links = "", path.split("/"), 0
-        while pending:
-            part = pending.pop(0)
-            if part == "..":
-                resolved = resolved.rpartition("/")[0]
-            elif part not in ("", "."):
-                info = self._stat(f"{resolved}/{part}")
-                if info is None or links > LINK_LIMIT:
-                    return None
-                if stat.S_ISLNK(info.st_mode):
-                    target = self.system.readlink(f"{resolved}/{part}") or ""
-                    resolved = "" if target.startswith("/") else resolved
-                    pending, links = target.split("/") + pending, links + 1
-                else:
-                    resolved = f"{resolved}/{part}"
-        return resolved or "/"
+        resolved = self.system.resolve(path, lambda step: self._stat(step) is not None)
+        return "/" if resolved == "" else resolved
 
     def _walk(self, folder: str, depth: int) -> Iterator[tuple[str, os.stat_result, list[str]]]:
         """Find the locks in a cache. Links are not followed, as torch makes none."""
@@ -196,11 +182,10 @@ class _Search:
 def _accounts(system: System, mounts: Mounts, active: dict[int, list[tuple[str, str]]]) -> list[Account]:
     if system.uid != 0:
         return [system.account(system.uid) or Account(str(system.uid), system.uid, system.uid, "/")]
-    listed = [each for each in system.accounts() if each.uid == 0 or each.uid >= FIRST_ORDINARY_UID]
     # Directory services often list nobody, yet answer for a name or a number.
     names = system.listdir("/home") if mounts.is_local("/home") and not system.readlink("/home") else []
     asked = [system.account(name) for name in names] + [system.account(uid) for uid in active]
-    return sorted({*listed, *filter(None, asked)})
+    return sorted({*system.people(), *filter(None, asked)})
 
 
 def _environments(system: System) -> dict[int, list[tuple[str, str]]]:

@@ -27,7 +27,6 @@ REMOVABLE = ("stale", "spent")
 BUILDERS = re.compile(
     r"ninja|nvcc|hipcc|cicc|ptxas|cc1plus|collect2|ld|(.*-)?(gcc|cc|[gc]\+\+|clang(\+\+)?)(-\d+)?"
 )
-CONTAINER_MARKS = ("/.dockerenv", "/run/.containerenv", "/run/systemd/container", "/.singularity.d")
 
 
 def read(system: System) -> dict[str, Any]:
@@ -90,7 +89,7 @@ def _doubt(system: System, mounts: Mounts, lock: LockFile) -> str | None:
         return f"it lies on {filesystem}, so a build on another node may own it"
     if any(inside(lock.path, folder) for folder in exported(system)):
         return "this node exports it over NFS, so a build on another node may own it"
-    if point != "/" and filesystem != "tmpfs" and any(map(system.exists, CONTAINER_MARKS)):
+    if point != "/" and filesystem != "tmpfs" and system.in_container():
         return "it lies on a volume of this container, so a build outside may own it"
     if system.uid not in (0, lock.uid):
         return "only root can see whether its owner's processes hold it"
@@ -136,9 +135,8 @@ def _holders(system: System, locks: list[LockFile]) -> dict[str, str]:
             inode = re.search(r"^ino:\s*(\d+)", system.text(f"{process}/fdinfo/{number}") or "", re.M)
             stopped = "\nState:\tT" in (system.text(f"{process}/status") or "")
             for lock in locks:
-                if lock.path == target or (
-                    int(inode[1]) == lock.inode if inode else _same_ending(lock, target)
-                ):
+                same_file = int(inode[1]) == lock.inode if inode else _same_ending(lock, target)
+                if lock.path == target or same_file:
                     holders[lock.path] = f"{who} holds it" + (", but is suspended" if stopped else "")
     return holders
 

@@ -152,9 +152,8 @@ def _compute_pids(nvml: Any, handle: Any) -> list[int]:
 
 def _peers(nvml: Any, address: str, handles: dict[str, Any]) -> list[str] | None:
     def offered(other: Any) -> Any:
-        statuses = (
-            nvml.nvmlDeviceGetP2PStatus(handles[address], other, way) for way in (P2P_READ, P2P_WRITE)
-        )
+        own = handles[address]
+        statuses = (nvml.nvmlDeviceGetP2PStatus(own, other, way) for way in (P2P_READ, P2P_WRITE))
         return _attempt(nvml, lambda: all(status == nvml.NVML_P2P_STATUS_OK for status in statuses))
 
     answers = {other: offered(handle) for other, handle in handles.items() if other != address}

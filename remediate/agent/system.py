@@ -13,13 +13,15 @@ import stat
 import sys
 import tempfile
 import time
-from typing import Any, Iterator
+from typing import Any, Callable, Iterator
 
 from .errors import AgentError, Locked
-from .process import Account, Child, Completed
+from .process import FIRST_ORDINARY_UID, Account, Child, Completed
 
 SAFE_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 READ_LIMIT = 16 << 20
+CONTAINER_MARKS = ("/.dockerenv", "/run/.containerenv", "/run/systemd/container", "/.singularity.d")
+LINK_LIMIT = 40
 NOT_FOUND = 127
 FORCED_REBOOT_SECONDS = 300
 
@@ -76,6 +78,9 @@ class System:
     def boot_id(self) -> str | None:
         return self.value("/proc/sys/kernel/random/boot_id")
 
+    def in_container(self) -> bool:
+        return any(map(self.exists, CONTAINER_MARKS)) or self.exists("/run/secrets/kubernetes.io")
+
     def listdir(self, path: str) -> list[str]:
         try:
             return sorted(os.listdir(self.locate(path)))
@@ -111,6 +116,24 @@ class System:
         except OSError:
             return None
 
+    def resolve(self, path: str, may_enter: Callable[[str], bool]) -> str | None:
+        """Follow a path's links, asking before each step. Return None if one is denied, or they loop."""
+        resolved, pending, links = "", path.split("/"), 0
+        while pending:
+            part = pending.pop(0)
+            if part == "..":
+                resolved = resolved.rpartition("/")[0]
+            elif part not in ("", "."):
+                if links > LINK_LIMIT or not may_enter(f"{resolved}/{part}"):
+                    return None
+                target = self.readlink(f"{resolved}/{part}")
+                if target is None:
+                    resolved = f"{resolved}/{part}"
+                else:
+                    resolved = "" if target.startswith("/") else resolved
+                    pending, links = target.split("/") + pending, links + 1
+        return resolved
+
     def free_bytes(self, path: str) -> int | None:
         try:
             space = os.statvfs(self.locate(path))
@@ -123,6 +146,10 @@ class System:
 
     def accounts(self) -> list[Account]:
         return [Account(e.pw_name, e.pw_uid, e.pw_gid, e.pw_dir) for e in pwd.getpwall()]
+
+    def people(self) -> list[Account]:
+        """List root and the ordinary users, without the system's own accounts."""
+        return [each for each in self.accounts() if each.uid == 0 or each.uid >= FIRST_ORDINARY_UID]
 
     def account(self, who: str | int) -> Account | None:
         """Look an account up by name or uid. Directory services answer this even where they list nobody."""
@@ -152,30 +179,19 @@ class System:
 
     def trusted_path(self, path: str) -> str:
         """Resolve `path`, refusing any folder or link on the way that an ordinary user controls."""
-        resolved, pending, links = "", path.split("/"), 0
-        while pending:
-            part = pending.pop(0)
-            if part in ("", "."):
-                continue
-            if part == "..":
-                resolved = resolved.rpartition("/")[0]
-                continue
-            candidate = f"{resolved}/{part}"
-            info = self.stat(candidate, follow=False)
-            is_link = info is not None and stat.S_ISLNK(info.st_mode)
-            if info and (is_link or stat.S_ISDIR(info.st_mode)):
-                open_to_all = not is_link and info.st_mode & stat.S_IWOTH and not info.st_mode & stat.S_ISVTX
-                if info.st_uid not in (0, self.uid) or open_to_all:
-                    raise AgentError(f"will not write {path}: an ordinary user controls {candidate}")
-            if not is_link:
-                resolved = candidate
-                continue
-            links += 1
-            if links > 40:
-                raise AgentError(f"will not write {path}: its links form a loop")
-            target = self.readlink(candidate) or ""
-            resolved = "" if target.startswith("/") else resolved
-            pending = target.split("/") + pending
+
+        def check(step: str) -> bool:
+            info = self.stat(step, follow=False)
+            if info is None or not (stat.S_ISLNK(info.st_mode) or stat.S_ISDIR(info.st_mode)):
+                return True
+            open_to_all = stat.S_ISDIR(info.st_mode) and info.st_mode & stat.S_IWOTH
+            if info.st_uid not in (0, self.uid) or (open_to_all and not info.st_mode & stat.S_ISVTX):
+                raise AgentError(f"will not write {path}: an ordinary user controls {step}")
+            return True
+
+        resolved = self.resolve(path, check)
+        if resolved is None:
+            raise AgentError(f"will not write {path}: its links form a loop")
         return resolved
 
     def write(self, path: str, data: bytes, mode: int = 0o644, owner: list[int] | None = None) -> None:

@@ -5,9 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from remediate.boot import grub_menu
-from remediate.model import cmdline
-from remediate.model.cmdline import Args, BootArguments
-from remediate.model.journal import JournalEntry
+from remediate.model import Args, BootArguments, JournalEntry, cmdline
 
 Span = tuple[int, int]
 # The stretches of a file that hold arguments. New ones go into the last.

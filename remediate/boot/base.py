@@ -3,12 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import ClassVar, Literal
 
-from remediate.model.cmdline import Args, BootArguments
-from remediate.model.findings import Refused
-from remediate.model.journal import JournalEntry
-from remediate.model.record import Record
-from remediate.model.snapshot import Snapshot
-from remediate.model.steps import Step, Write
+from remediate.model import Args, BootArguments, JournalEntry, Record, Refused, Snapshot, Step, Write
 
 # one-shot: a trial boots once. expiring: it boots until a deadline. none: there is no trial at all.
 Fallback = Literal["one-shot", "expiring", "none"]

@@ -7,8 +7,7 @@ from remediate.boot.kernelstub import Kernelstub
 from remediate.boot.proxmox import ProxmoxGrub, ProxmoxToolGrub, ProxmoxToolSystemdBoot
 from remediate.boot.systemd_boot import SystemdBoot
 from remediate.boot.unsupported import refuse_unsupported, unknown_chain
-from remediate.model.findings import Refused
-from remediate.model.snapshot import Snapshot
+from remediate.model import Refused, Snapshot
 
 # The first to recognise the node wins, so the specific ones come first.
 CHAINS: tuple[type[BootChain], ...] = (

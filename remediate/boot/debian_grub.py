@@ -7,13 +7,10 @@ import re
 import shlex
 
 from remediate.boot import grub_menu
-from remediate.boot.base import BootChain, Entry, Fallback, Rendering, Trial, TrialPlan
-from remediate.boot.grub_trial import GrubTrials
-from remediate.model import cmdline
+from remediate.boot.base import Entry, Rendering, Trial, TrialPlan
+from remediate.boot.grub_trial import GrubChain
+from remediate.model import Args, BootArguments, Refused, Snapshot, cmdline
 from remediate.model.boot_state import GrubSettings
-from remediate.model.cmdline import Args, BootArguments
-from remediate.model.findings import Refused
-from remediate.model.snapshot import Snapshot
 from remediate.model.steps import Generate, Step, Write
 from remediate.util import templates
 
@@ -29,22 +26,19 @@ STRAY_CHARACTERS = {
 GENERATED_KEYS = ("root", "ro", "rw", "rootflags", "boot", "panic", "vt.handoff")
 
 
-class DebianGrub(BootChain):
+class DebianGrub(GrubChain):
     name = "grub"
 
     def __init__(self, snapshot: Snapshot) -> None:
-        super().__init__(snapshot)
-        self.trials = GrubTrials(snapshot, "/boot/grub")
+        super().__init__(snapshot, "/boot/grub")
         self.settings = snapshot.boot.grub_settings or GrubSettings(error="they were not read")
 
     def booted_this_node(self) -> bool:
         family = {self.snapshot.distribution.id, *self.snapshot.distribution.like}
         # Only GRUB and its kin pass BOOT_IMAGE; files alone may be left from another life.
         started_by_grub = any(cmdline.key(arg) == "BOOT_IMAGE" for arg in self.snapshot.booted)
-        installed = (
-            MENU in (*self.files, *self.snapshot.boot.unreadable)
-            and "grub-mkconfig" in self.snapshot.boot.tools
-        )
+        has_menu = MENU in (*self.files, *self.boot.unreadable)
+        installed = has_menu and "grub-mkconfig" in self.boot.tools
         return started_by_grub and installed and bool(family & {"debian", "ubuntu"})
 
     def check(self) -> None:
@@ -65,9 +59,8 @@ class DebianGrub(BootChain):
             if "\n" in value:
                 raise _bad_settings(f"{name} has a newline in it, which cuts the kernel's command line short")
             if not grub_menu.reads_whole(value):
-                raise _bad_settings(
-                    f"{name} has a bare `;` or `#`, or an unclosed quote, which cuts it short"
-                )
+                stray = "a bare `;` or `#`, or an unclosed quote"
+                raise _bad_settings(f"{name} has {stray}, which cuts it short")
 
     def _refuse_stray(self, pattern: str, stray: str) -> None:
         for path, text in self.files.items():
@@ -81,11 +74,10 @@ class DebianGrub(BootChain):
         return Entry(kernel=entry.kernel, args=entry.args)
 
     def _default(self, script: str) -> grub_menu.MenuItem:
-        entry = grub_menu.default_entry(script, self.trials.environment())
+        entry = grub_menu.default_entry(script, self.environment())
         if entry is None:
-            raise Refused(
-                "boot-settings", f"{MENU} is unreadable or has no entries", "Run `sudo update-grub`."
-            )
+            evidence = f"{MENU} is unreadable or has no entries"
+            raise Refused("boot-settings", evidence, "Run `sudo update-grub`.")
         if not entry.image:
             raise Refused(
                 "boot-settings",
@@ -100,17 +92,10 @@ class DebianGrub(BootChain):
         entry = self.next_boot().args
         return (*(arg for arg in entry if cmdline.key(arg) in GENERATED_KEYS and arg not in wanted), *wanted)
 
-    def fallback(self) -> Fallback:
-        return self.trials.fallback()
-
-    def foreign_one_shot(self) -> str | None:
-        return self.trials.foreign_one_shot()
-
     def rendering(self, arguments: BootArguments) -> Rendering | None:
         drop_in = self._drop_in(arguments)
-        return Rendering(
-            argv=("grub-mkconfig",), folder="/etc/default", files={drop_in.path: drop_in.content or ""}
-        )
+        files = {drop_in.path: drop_in.content or ""}
+        return Rendering(argv=("grub-mkconfig",), folder="/etc/default", files=files)
 
     def trial(self, trial: Trial, rendered: str) -> TrialPlan:
         default = self._default(rendered)
@@ -130,28 +115,20 @@ class DebianGrub(BootChain):
                 f"the running kernel, {self.snapshot.kernel}, is no longer in GRUB's menu",
                 "Reboot into an installed kernel, then run this again.",
             )
-        return self.trials.plan(trial, entry.body, entry.args)
-
-    def trial_unused(self, trial_id: str) -> bool:
-        return self.trials.unused(trial_id)
-
-    def trial_expired(self) -> bool:
-        return self.trials.expired()
+        return self.plan_trial(trial, entry.body, entry.args)
 
     def keep(self, arguments: BootArguments) -> tuple[Step, ...]:
         # Not update-grub, which overwrites the menu in place: a full disk or a power cut would truncate it.
-        menu = Generate(
-            path=MENU, argv=("grub-mkconfig",), check=("grub-script-check",), must_contain=("menuentry ",)
-        )
+        check = ("grub-script-check",)
+        menu = Generate(path=MENU, argv=("grub-mkconfig",), check=check, must_contain=("menuentry ",))
         return self._drop_in(arguments), menu
 
     def _drop_in(self, arguments: BootArguments) -> Write:
         written = grub_menu.spellings(f"{self.settings.linux} {self.settings.linux_default}")
         leaving = arguments.add + arguments.remove
         # Added words are taken out first, so that they stand once even if someone adds them too.
-        spellings = [arg for arg in written if grub_menu.meaning(arg) in leaving] + list(
-            map(grub_menu.quote, leaving)
-        )
+        spellings = [arg for arg in written if grub_menu.meaning(arg) in leaving]
+        spellings += map(grub_menu.quote, leaving)
         content = templates.render(
             "grub-arguments.cfg.j2",
             drop=[shlex.quote(spelling) for spelling in dict.fromkeys(spellings)],
@@ -171,6 +148,5 @@ class DebianGrub(BootChain):
 
 
 def _bad_settings(evidence: str) -> Refused:
-    return Refused(
-        "boot-settings", evidence, "Correct that, check that `sudo update-grub` succeeds, and run this again."
-    )
+    next_step = "Correct that, check that `sudo update-grub` succeeds, and run this again."
+    return Refused("boot-settings", evidence, next_step)

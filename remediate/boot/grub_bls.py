@@ -10,46 +10,39 @@ from functools import cached_property
 
 from remediate.boot import argument_text, grub_menu, grub_settings
 from remediate.boot.argument_text import GRUB, LINES, Edit
-from remediate.boot.base import Entry, Fallback, Trial, TrialPlan
+from remediate.boot.base import Entry, Trial, TrialPlan
 from remediate.boot.grub_settings import SETTINGS
-from remediate.boot.grub_trial import GrubTrials
+from remediate.boot.grub_trial import GrubChain
 from remediate.boot.loader_entries import CMDLINE, VENDOR_CMDLINE, EntryChain, LoaderEntry, version_key
-from remediate.model import cmdline
-from remediate.model.cmdline import Args, BootArguments
-from remediate.model.findings import Refused
-from remediate.model.snapshot import Snapshot
-from remediate.model.steps import Write
+from remediate.model import Args, BootArguments, Refused, Snapshot, Write, cmdline
 
 FOLDER, ENTRIES = "/boot/grub2", "/boot/loader/entries/"
 BLSCFG = re.compile(r"(?m)^[ \t]*blscfg[ \t]*$")
 VARIABLE = re.compile(r"(?<!\\)\$(\w+)")
 
 
-class GrubBls(EntryChain):
+class GrubBls(GrubChain, EntryChain):
     name = "grub-bls"
     syntax = GRUB
 
     def __init__(self, snapshot: Snapshot) -> None:
-        super().__init__(snapshot)
+        files = snapshot.boot.files
         # Under UEFI, RHEL 8 has the menu on the ESP. Later releases have only a stub there.
-        menus = (
-            path for path in self.files if snapshot.boot.uefi and re.match(r"/boot/efi/.*/grub\.cfg$", path)
-        )
+        menus = (path for path in files if snapshot.boot.uefi and re.match(r"/boot/efi/.*/grub\.cfg$", path))
         on_esp = sorted(
-            (path.removesuffix("/grub.cfg") for path in menus if BLSCFG.search(self.files[path])),
+            (path.removesuffix("/grub.cfg") for path in menus if BLSCFG.search(files[path])),
             key=lambda folder: (
                 not folder.endswith(f"/{snapshot.distribution.id}"),
                 folder.endswith("/BOOT"),
             ),
         )
-        self.folder = next(iter(on_esp), FOLDER)
-        self.trials = GrubTrials(snapshot, self.folder)
+        super().__init__(snapshot, next(iter(on_esp), FOLDER))
         self.environment_path = f"{self.folder}/grubenv"
 
     def booted_this_node(self) -> bool:
         hidden = FOLDER in self.snapshot.boot.unreadable  # only root may look into it
         started_by_grub = bool(cmdline.values(self.snapshot.booted, "BOOT_IMAGE"))
-        return started_by_grub and (hidden or bool(BLSCFG.search(self.trials.script)))
+        return started_by_grub and (hidden or bool(BLSCFG.search(self.script)))
 
     @cached_property
     def entries(self) -> Sequence[LoaderEntry]:
@@ -63,9 +56,9 @@ class GrubBls(EntryChain):
     @cached_property
     def _variables(self) -> dict[str, str]:
         """GRUB's variables. Those in grub.cfg win over grubenv's, except for kernelopts."""
-        in_script = dict(re.findall(r'(?m)^[ \t]*set (\w+)="(.*)"[ \t]*$', self.trials.script))
+        in_script = dict(re.findall(r'(?m)^[ \t]*set (\w+)="(.*)"[ \t]*$', self.script))
         stored = grub_settings.kernelopts(self.files.get(self.environment_path, ""))
-        return {**self.trials.environment(), **in_script, **({"kernelopts": stored} if stored else {})}
+        return {**self.environment(), **in_script, **({"kernelopts": stored} if stored else {})}
 
     def _expanded(self, text: str) -> str:
         return VARIABLE.sub(lambda match: self._variables.get(match.group(1), ""), text)
@@ -82,11 +75,9 @@ class GrubBls(EntryChain):
             f"menuentry {grub_menu.quote(e.value('title') or e.name)} --id {_identity(e)} {{\n}}\n"
             for e in self.entries
         )
-        script = BLSCFG.sub(lambda _: menu, self.trials.script, 1)
-        chosen = grub_menu.default_entry(script, self.trials.environment())
-        default = next(
-            (entry for entry in self.own_entries if chosen and _identity(entry) == chosen.id), None
-        )
+        script = BLSCFG.sub(lambda _: menu, self.script, 1)
+        chosen = grub_menu.default_entry(script, self.environment())
+        default = next((each for each in self.own_entries if chosen and _identity(each) == chosen.id), None)
         if default is None:
             raise Refused(
                 "boot-settings",
@@ -101,9 +92,8 @@ class GrubBls(EntryChain):
             raise _bad_settings(f"the shell cannot read {SETTINGS} ({settings.error or 'CRLF line endings'})")
         default = self._default()
         if len(default.values("options")) > 1 or not grub_menu.reads_whole(self._options(default)):
-            raise _bad_settings(
-                f"a bare `;` or `#`, an open quote or a second line cuts the options of {default.path} short"
-            )
+            stray = "a bare `;` or `#`, an open quote or a second line"
+            raise _bad_settings(f"{stray} cuts the options of {default.path} short")
         if self._uses_kernelopts and not self.files.get(self.environment_path, "").startswith("# GRUB"):
             raise _bad_settings(f"{self.environment_path} is missing or damaged")
 
@@ -175,16 +165,10 @@ class GrubBls(EntryChain):
         boot = self.snapshot.boot.model_copy(update={"files": files})
         return GrubBls(self.snapshot.model_copy(update={"boot": boot}))
 
-    def fallback(self) -> Fallback:
-        return self.trials.fallback()
-
-    def foreign_one_shot(self) -> str | None:
-        return self.trials.foreign_one_shot()
-
     def trial(self, trial: Trial, rendered: str) -> TrialPlan:
         kept, running = self._after(self.keep(trial.arguments)), self.running_entry(self._default())
         body = self._script(running, kept._options(kept._default()))
-        plan = self.trials.plan(trial, body, kept.next_boot().args)
+        plan = self.plan_trial(trial, body, kept.next_boot().args)
         return plan.model_copy(update={"steps": (*self.shield_from_trial(), *plan.steps)})
 
     def _script(self, entry: LoaderEntry, options: str) -> list[str]:
@@ -200,12 +184,6 @@ class GrubBls(EntryChain):
         lines += [f"devicetree ($root){tree}"] if tree else []
         return [f"\t{line}" for line in lines]
 
-    def trial_unused(self, trial_id: str) -> bool:
-        return self.trials.unused(trial_id)
-
-    def trial_expired(self) -> bool:
-        return self.trials.expired()
-
 
 def _identity(entry: LoaderEntry) -> str:
     return entry.name.removesuffix(".conf")
@@ -216,6 +194,5 @@ def _refers_to_kernelopts(entry: LoaderEntry) -> bool:
 
 
 def _bad_settings(evidence: str) -> Refused:
-    return Refused(
-        "boot-settings", evidence, "Correct that, check `grubby --info=DEFAULT`, and run this again."
-    )
+    next_step = "Correct that, check `grubby --info=DEFAULT`, and run this again."
+    return Refused("boot-settings", evidence, next_step)

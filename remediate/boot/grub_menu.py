@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from remediate.model.cmdline import Args
+from remediate.model import Args
 
 LINUX = re.compile(r"^\s*linux(?:efi|16)?\s")
 _WORD = re.compile(r"""(?:[^\s"'\\;]|\\.|"(?:[^"\\]|\\.)*"|'[^']*')+""", re.DOTALL)

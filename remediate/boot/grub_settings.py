@@ -4,8 +4,7 @@ import re
 
 from remediate.boot import argument_text, grub_menu
 from remediate.boot.argument_text import GRUB, Edit, Span, Syntax
-from remediate.model import cmdline
-from remediate.model.findings import Refused
+from remediate.model import Refused, cmdline
 
 SETTINGS = "/etc/default/grub"
 _ASSIGNMENT = re.compile(

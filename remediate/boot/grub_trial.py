@@ -9,25 +9,22 @@ from collections.abc import Sequence
 from datetime import datetime, timezone
 
 from remediate.boot import grub_menu
-from remediate.boot.base import Fallback, Trial, TrialPlan
+from remediate.boot.base import BootChain, Fallback, Trial, TrialPlan
+from remediate.model import Args, Refused, Snapshot, Write
 from remediate.model.boot_state import GrubStorage
-from remediate.model.cmdline import Args
-from remediate.model.findings import Refused
-from remediate.model.snapshot import Snapshot
-from remediate.model.steps import Write
 from remediate.util import templates
 
 FLAG, FLAG_FILE, ESP = "remediate_trial", "remediate.env", "/boot/efi"
 WRITABLE_FILESYSTEMS = ("ext2", "fat", "xfs")  # GRUB calls ext3 and ext4 ext2
 
 
-class GrubTrials:
-    def __init__(self, snapshot: Snapshot, folder: str, config_folder: str | None = None) -> None:
-        """`folder` is GRUB's prefix; `config_folder` holds grub.cfg, where that is another."""
+class GrubChain(BootChain):
+    def __init__(self, snapshot: Snapshot, folder: str) -> None:
+        super().__init__(snapshot)
         self.boot = snapshot.boot
-        self.folder = folder
-        self.custom_path = f"{config_folder or folder}/custom.cfg"
-        self.script = self.boot.files.get(f"{config_folder or folder}/grub.cfg", "")
+        self.folder = folder  # GRUB's prefix
+        self.custom_path = f"{folder}/custom.cfg"
+        self.script = self.files.get(f"{folder}/grub.cfg", "")
         self.writable_folder = next((place for place in (folder, ESP) if self._can_write(place)), None)
         self.flag_path = f"{self.writable_folder or folder}/{FLAG_FILE}"
 
@@ -45,28 +42,27 @@ class GrubTrials:
         return "expiring" if self.boot.clock and not self.boot.secure_boot else "none"
 
     def environment(self) -> dict[str, str]:
-        return grub_menu.parse_environment(self.boot.files.get(f"{self.folder}/grubenv", ""))
+        return grub_menu.parse_environment(self.files.get(f"{self.folder}/grubenv", ""))
 
     def foreign_one_shot(self) -> str | None:
         return self.environment().get("next_entry") or None
 
-    def unused(self, trial_id: str) -> bool:
+    def trial_unused(self, trial_id: str) -> bool:
         return self._flag().get(FLAG) == trial_id
 
-    def expired(self) -> bool:
+    def trial_expired(self) -> bool:
         deadline = self._flag().get("remediate_deadline", "")
         return deadline.isdigit() and (self.boot.clock or 0) > int(deadline) - 60
 
     def _flag(self) -> dict[str, str]:
-        return grub_menu.parse_environment(self.boot.files.get(self.flag_path, ""))
+        return grub_menu.parse_environment(self.files.get(self.flag_path, ""))
 
-    def plan(self, trial: Trial, body: Sequence[str], args: Args) -> TrialPlan:
+    def plan_trial(self, trial: Trial, body: Sequence[str], args: Args) -> TrialPlan:
         """Plan a trial of the menu entry whose script is `body`, and which boots with `args`."""
-        custom = self.boot.files.get(self.custom_path, "")
+        custom = self.files.get(self.custom_path, "")
         if self.custom_path in self.boot.unreadable:
-            raise Refused(
-                "boot-settings", f"{self.custom_path} cannot be read", "Repair or remove that file."
-            )
+            evidence = f"{self.custom_path} cannot be read"
+            raise Refused("boot-settings", evidence, "Repair or remove that file.")
         flag, moments = {FLAG: trial.id}, []
         if not self.writable_folder:
             flag["remediate_deadline"] = str((self.boot.clock or 0) + trial.valid_seconds)

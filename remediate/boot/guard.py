@@ -4,10 +4,8 @@ from collections.abc import Sequence
 
 from remediate.agent import bundle
 from remediate.agent.guard import Orders
+from remediate.model import Refused, Snapshot, Write
 from remediate.model.cmdline import TRIAL_KEY, Args
-from remediate.model.findings import Refused
-from remediate.model.snapshot import Snapshot
-from remediate.model.steps import Write
 from remediate.util import templates
 
 UNIT = "remediate-guard.service"
@@ -41,21 +39,18 @@ def guard_files(snapshot: Snapshot, trial_id: str, seconds: float, disarm: Write
         not snapshot.python
         or not snapshot.python.replace("/", "").replace(".", "").replace("-", "").isalnum()
     ):
-        raise Refused(
-            "no-fallback", f"a unit cannot name {snapshot.python!r}", "Install the system's python3."
-        )
+        evidence = f"a unit cannot name {snapshot.python!r}"
+        raise Refused("no-fallback", evidence, "Install the system's python3.")
     orders: Orders = {
         "seconds": seconds,
         "lifeline": {"subnets": snapshot.lifeline.subnets, "port": snapshot.lifeline.port},
         "disarm": disarm.path if disarm else None,
         "disarmed": (disarm.content or "") if disarm else "",
     }
-    script = templates.render(
-        "guard.py.j2", bootstrap=repr(bundle.BOOTSTRAP), program=repr(bundle.program("guard:main", orders))
-    )
-    unit = templates.render(
-        "guard.service.j2", trial=f"{TRIAL_KEY}={trial_id}", python=snapshot.python, script=SCRIPT
-    )
+    program = bundle.program("guard:main", orders)
+    script = templates.render("guard.py.j2", bootstrap=repr(bundle.BOOTSTRAP), program=repr(program))
+    condition = f"{TRIAL_KEY}={trial_id}"
+    unit = templates.render("guard.service.j2", trial=condition, python=snapshot.python, script=SCRIPT)
     return (
         Write(path=SCRIPT, content=script, merge="discard"),
         Write(path=f"/etc/systemd/system/{UNIT}", content=unit, merge="discard"),

@@ -11,9 +11,7 @@ from remediate.boot import argument_text
 from remediate.boot.argument_text import KERNEL, LINES, Edit
 from remediate.boot.loader_entries import LoaderEntry, version_key
 from remediate.boot.systemd_boot import SystemdBoot
-from remediate.model import cmdline
-from remediate.model.cmdline import Args
-from remediate.model.findings import Refused
+from remediate.model import Args, Refused, cmdline
 
 CONFIGURATION = "/etc/kernelstub/configuration"
 ENTRY_ENDINGS = ("-current.conf", "-oldkern.conf")  # for the newest kernel, and the one before it
@@ -62,6 +60,5 @@ class Kernelstub(SystemdBoot):
         configuration, line = self._configuration()
         changed = argument_text.edited(line, LINES, KERNEL, edit)
         configuration["user"]["kernel_options"] = KERNEL.arg.findall(changed)
-        return {
-            CONFIGURATION: files[CONFIGURATION] if changed == line else json.dumps(configuration, indent=2)
-        }
+        text = files[CONFIGURATION] if changed == line else json.dumps(configuration, indent=2)
+        return {CONFIGURATION: text}

@@ -9,11 +9,7 @@ from functools import cached_property
 from remediate.boot import argument_text
 from remediate.boot.argument_text import KERNEL, LINES, Edit, Syntax
 from remediate.boot.base import BootChain
-from remediate.model import cmdline
-from remediate.model.cmdline import Args, BootArguments
-from remediate.model.findings import Refused
-from remediate.model.journal import JournalEntry
-from remediate.model.steps import Write
+from remediate.model import Args, BootArguments, JournalEntry, Refused, Write, cmdline
 
 CMDLINE, VENDOR_CMDLINE = "/etc/kernel/cmdline", "/usr/lib/kernel/cmdline"
 # A value that is in quotes from end to end is read without them.
@@ -112,9 +108,8 @@ class EntryChain(BootChain):
     def running_entry(self, default: LoaderEntry) -> LoaderEntry:
         """Find the running kernel's entry. A default that names no version, as on Arch Linux, counts."""
         for entry in (default, *self.own_entries):
-            if self.kernel_of(entry) == self.snapshot.kernel or (
-                entry is default and not self.kernel_of(entry)
-            ):
+            kernel = self.kernel_of(entry)
+            if kernel == self.snapshot.kernel or (entry is default and not kernel):
                 return entry
         raise Refused(
             "boot-settings",

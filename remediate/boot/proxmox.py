@@ -10,11 +10,7 @@ from remediate.boot.base import BootChain, Entry, Fallback
 from remediate.boot.debian_grub import DebianGrub
 from remediate.boot.loader_entries import CMDLINE, edit_to_undo, version_key
 from remediate.boot.systemd_boot import started_by_systemd_boot
-from remediate.model import cmdline
-from remediate.model.cmdline import Args, BootArguments
-from remediate.model.findings import Refused
-from remediate.model.journal import JournalEntry
-from remediate.model.snapshot import Snapshot
+from remediate.model import Args, BootArguments, JournalEntry, Refused, Snapshot, cmdline
 from remediate.model.steps import Refresh, Step, Write
 
 PARTITIONS = "/etc/kernel/proxmox-boot-uuids"
@@ -58,9 +54,8 @@ class ProxmoxToolGrub(ProxmoxGrub):
         booted = guard.without_guard(self.snapshot)
         # The generator starts with the root filesystem, `ro`, and on btrfs the subvolume.
         generated = booted[: booted.index("ro") + 1] if "ro" in booted else ()
-        subvolume = [
-            arg for arg in booted[len(generated) :][:1] if arg.startswith("rootflags=") and arg not in wanted
-        ]
+        following = booted[len(generated) :][:1]
+        subvolume = [arg for arg in following if arg.startswith("rootflags=") and arg not in wanted]
         return Entry(kernel=_default_kernel(self.snapshot), args=(*generated, *subvolume, *wanted))
 
     def configured(self) -> Args:

@@ -14,10 +14,7 @@ from remediate.boot.argument_text import KERNEL, LINES, Edit
 from remediate.boot.base import Entry, Fallback, Trial, TrialPlan
 from remediate.boot.loader_entries import CMDLINE, OPTIONS, EntryChain, LoaderEntry, version_key
 from remediate.boot.unsupported import unified_image
-from remediate.model import cmdline
-from remediate.model.cmdline import Args
-from remediate.model.findings import Refused
-from remediate.model.snapshot import Snapshot
+from remediate.model import Args, Refused, Snapshot, cmdline
 from remediate.model.steps import Run, Write
 from remediate.util import templates
 
@@ -52,15 +49,12 @@ class SystemdBoot(EntryChain):
     @cached_property
     def entries(self) -> Sequence[LoaderEntry]:
         boot = self.snapshot.boot
+        shown = [
+            LoaderEntry(p, text) for p, text in self.files.items() if p not in boot.entries_without_image
+        ]
+        shown = [entry for entry in shown if not entry.name.startswith((TRIAL_PREFIX, "auto-"))]
         found = {
-            root: [
-                entry
-                for entry in (LoaderEntry(path, text) for path, text in self.files.items())
-                if entry.path.startswith(f"{root}/loader/entries/")
-                and not entry.name.startswith((TRIAL_PREFIX, "auto-"))
-                and entry.path not in boot.entries_without_image
-            ]
-            for root in LOADER_ROOTS
+            root: [e for e in shown if e.path.startswith(f"{root}/loader/entries/")] for root in LOADER_ROOTS
         }
         # Firmware reads only FAT unless it is given a driver, so entries elsewhere are most likely GRUB's.
         fat = [root for root in found if root in boot.mounts and boot.mounts[root].filesystem == "vfat"]

@@ -1,7 +1,6 @@
 """The systems whose kernel arguments we leave alone, each with the step to take by hand."""
 
-from remediate.model.findings import Refused
-from remediate.model.snapshot import Snapshot
+from remediate.model import Refused, Snapshot
 
 AFTERWARDS = "reboot, and run deploy/verify_p2p.py."
 # By a mark that the probe found, a tool, or the distribution's id: what it is, and how to add arguments.
@@ -32,9 +31,8 @@ OTHER_TOOLS = {
 def refuse_unsupported(snapshot: Snapshot) -> None:
     boot = snapshot.boot
     if snapshot.container:
-        raise Refused(
-            "boot-chain", "this is a container, which has no kernel of its own", "Run this on its host."
-        )
+        evidence = "this is a container, which has no kernel of its own"
+        raise Refused("boot-chain", evidence, "Run this on its host.")
     signs = {*boot.marks, *boot.tools, snapshot.distribution.id}
     for sign, (system, how) in IMMUTABLE.items():
         if sign in signs:
@@ -47,9 +45,8 @@ def refuse_unsupported(snapshot: Snapshot) -> None:
 
 
 def unified_image(snapshot: Snapshot) -> Refused:
-    kind, steps = (
-        ("signed unified", "rebuild and sign") if snapshot.boot.secure_boot else ("unified", "rebuild")
-    )
+    signed = snapshot.boot.secure_boot
+    kind, steps = ("signed unified", "rebuild and sign") if signed else ("unified", "rebuild")
     return _by_hand(
         f"this node boots a {kind} kernel image (UKI), which has its arguments built in",
         f"to /etc/kernel/cmdline, {steps} the image",
@@ -58,9 +55,8 @@ def unified_image(snapshot: Snapshot) -> Refused:
 
 def unknown_chain(snapshot: Snapshot) -> Refused:
     hints = (how for tool, how in OTHER_TOOLS.items() if tool in snapshot.boot.tools)
-    return _by_hand(
-        "the boot loader is not one that we can edit", next(hints, "in the boot loader's own settings")
-    )
+    how = next(hints, "in the boot loader's own settings")
+    return _by_hand("the boot loader is not one that we can edit", how)
 
 
 def _by_hand(evidence: str, how: str) -> Refused:

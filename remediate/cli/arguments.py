@@ -20,9 +20,8 @@ def parser() -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
         sub.add_argument("--json", action="store_true", help="print the result as JSON")
         if with_settings:
-            sub.add_argument(
-                "--data", action="append", default=[], metavar="KEY=VALUE", help="a p2p_ setting; repeatable"
-            )
+            meaning = "a p2p_ setting; repeatable"
+            sub.add_argument("--data", action="append", default=[], metavar="KEY=VALUE", help=meaning)
         return sub
 
     verify = command("verify", "move bytes between this machine's GPUs and compare them", with_settings=True)
@@ -48,9 +47,8 @@ def parser() -> argparse.ArgumentParser:
     snapshot = command(
         "snapshot", "describe this machine in a file that is safe to share", with_settings=True
     )
-    snapshot.add_argument(
-        "file", metavar="FILE", nargs="?", help="default: remediate-snapshot.json; - for standard output"
-    )
+    destination = "default: remediate-snapshot.json; - for standard output"
+    snapshot.add_argument("file", metavar="FILE", nargs="?", help=destination)
 
     plan = command("plan", "show the findings, PCIe tree and plan for a file", with_settings=True)
     plan.add_argument("file", metavar="FILE", help="a snapshot or `lspci -vvv` text; - for standard input")

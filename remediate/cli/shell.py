@@ -11,8 +11,7 @@ from pathlib import Path
 from remediate.agent.protocol import VerifyRequest
 from remediate.agent.system import System
 from remediate.agent.verifier import find_interpreter, installations
-from remediate.model.settings import Settings
-from remediate.model.snapshot import Snapshot
+from remediate.model import Settings, Snapshot
 
 # These reach the checks even where those run as another user. Nothing else of root's does.
 JOB_VARIABLES = ("CUDA_", "NCCL_", "LD_LIBRARY_PATH", "LD_PRELOAD", "PYTHONPATH")
@@ -31,9 +30,8 @@ def request_for(settings: Settings) -> VerifyRequest:
     """The keys of a verification request that make it run as a job started from this shell would."""
     if settings.verify_command:
         return {}
-    env = {
-        name: text for name, text in os.environ.items() if name.startswith(JOB_VARIABLES) or name == "PATH"
-    }
+    names = [name for name in os.environ if name.startswith(JOB_VARIABLES) or name == "PATH"]
+    env = {name: os.environ[name] for name in names}
     python = _located(settings.python) if settings.python else _likeliest_python(settings.user)
     return {"python": python, "trusted": python == sys.executable, "cwd": os.getcwd(), "env": env}
 

@@ -21,11 +21,8 @@ DEFAULT_FILE = "remediate-snapshot.json"
 def run(arguments: Namespace) -> int:
     settings = settings_from(arguments.data)
     to_output = arguments.json or arguments.file == "-" or (arguments.file is None and _is_redirected())
-    path = (
-        None
-        if arguments.file == "-" or (to_output and not arguments.file)
-        else Path(arguments.file or DEFAULT_FILE)
-    )
+    to_file = arguments.file != "-" and (arguments.file or not to_output)
+    path = Path(arguments.file or DEFAULT_FILE) if to_file else None
     if path:
         _check_replaceable(path)
     snapshot = local.this_machine().probe(settings.nvml_timeout)

@@ -8,8 +8,7 @@ from remediate.diagnosis import diagnose
 from remediate.diagnosis.hardware import wrong_count
 from remediate.engine.measure import measure
 from remediate.engine.view import NodeView
-from remediate.model.settings import Settings
-from remediate.model.verification import Verification
+from remediate.model import Settings, Verification
 
 
 def run(arguments: Namespace) -> int:
@@ -24,9 +23,8 @@ def run(arguments: Namespace) -> int:
     if not settings.gpu_ids and not settings.verify_command:
         settings = settings.model_copy(update={"gpu_ids": shell.visible_gpus(snapshot)})
     present = max(len(snapshot.gpus()), len(snapshot.gpus(settings.gpu_ids)))
-    measured = measure(
-        client, view, settings, output.remark, {**shell.request_for(settings), "gpus_present": present}
-    )
+    from_shell = shell.request_for(settings)
+    measured = measure(client, view, settings, output.remark, {**from_shell, "gpus_present": present})
     verification = _held_to_count(measured, settings)
     findings = diagnose(view.snapshot(), settings, verification)
     if arguments.json:

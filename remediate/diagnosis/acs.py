@@ -4,8 +4,7 @@ from collections.abc import Iterator
 
 from remediate.diagnosis.evidence import Evidence
 from remediate.diagnosis.readbacks import unmet
-from remediate.model import acs_topology, cmdline
-from remediate.model.findings import Finding
+from remediate.model import Finding, acs_topology, cmdline
 from remediate.model.pci import addresses
 
 
@@ -15,19 +14,15 @@ def redirect(evidence: Evidence) -> Iterator[Finding]:
         return
     on_switches = acs_topology.redirecting(acs_topology.ports_between(tree, evidence.gpus, "switch"))
     # Root ports redirect on every node that has an IOMMU, so they are suspects only after a failure.
-    ports = on_switches or (
-        acs_topology.redirecting(acs_topology.ports_between(tree, evidence.gpus, "root"))
-        if evidence.failed
-        else []
-    )
+    up_to_roots = acs_topology.redirecting(acs_topology.ports_between(tree, evidence.gpus, "root"))
+    ports = on_switches or (up_to_roots if evidence.failed else [])
     if ports and not evidence.tried_in_vain("acs-switch" if on_switches else "acs-root"):
         setting = "switches" if on_switches else "direct"
-        yield Finding(
-            cause="acs",
-            evidence=f"ACS redirects traffic between the GPUs at {addresses(ports)}",
-            next_step=f"{'Try' if evidence.failed else 'If verification fails, try'} p2p_acs={setting}; "
+        yield Finding.warning(
+            "acs",
+            f"ACS redirects traffic between the GPUs at {addresses(ports)}",
+            f"{'Try' if evidence.failed else 'If verification fails, try'} p2p_acs={setting}; "
             "it costs isolation.",
-            severity="warning",
         )
 
 
@@ -48,8 +43,8 @@ def newcomers(evidence: Evidence) -> Iterator[Finding]:
         for readback in change.readbacks:
             problem = unmet(readback, evidence.snapshot) if readback.kind == "redirect-cleared" else None
             if problem:
-                yield Finding(
-                    cause="acs-changed",
-                    evidence=f"since change {change.id} cleared ACS redirect, {problem}",
-                    next_step=f"Undo it with p2p_rollback_to={change.id}, then run deploy/acs.py again.",
+                yield Finding.fault(
+                    "acs-changed",
+                    f"since change {change.id} cleared ACS redirect, {problem}",
+                    f"Undo it with p2p_rollback_to={change.id}, then run deploy/acs.py again.",
                 )

@@ -8,8 +8,7 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, model_validator
 
 from remediate.diagnosis.knowledge import Entry, Sources, Text, parse
-from remediate.model.settings import Settings
-from remediate.model.snapshot import Snapshot
+from remediate.model import Settings, Snapshot
 
 Setting = Literal["iommu", "above_4g", "resizable_bar"]
 USUAL_NAMES = {"iommu": "the IOMMU", "above_4g": "Above 4G Decoding", "resizable_bar": "Resizable BAR"}
@@ -48,9 +47,8 @@ class Families(Entry):
 
 def own_families(settings: Settings) -> list[Family]:
     """Parse the files of p2p_boards. Raises ValueError, naming a file and its first mistake."""
-    return [
-        each for path, text in settings.texts("boards").items() for each in parse(path, text, Families).board
-    ]
+    files = settings.texts("boards")
+    return [family for path, text in files.items() for family in parse(path, text, Families).board]
 
 
 def how_to_enable(setting: Setting, snapshot: Snapshot, settings: Settings) -> str:

@@ -4,8 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from remediate.diagnosis.evidence import Evidence
 from remediate.diagnosis.known_bad import known_bad, release
-from remediate.model.findings import Finding
-from remediate.model.snapshot import Snapshot
+from remediate.model import Finding, Snapshot
 
 FIRST_WITH_HMM = (535,)
 
@@ -25,12 +24,11 @@ def known_false_p2p(snapshot: Snapshot, ids: Sequence[str]) -> Finding | None:
     for entry in known_bad().false_p2p:
         affected = [name for name in names if entry.gpus in name]
         if affected and entry.covers(driver):
-            return Finding(
-                cause="driver-false-p2p",
-                evidence=f"driver {driver} is known to offer peer access that {affected[0]} cards lack "
+            return Finding.warning(
+                "driver-false-p2p",
+                f"driver {driver} is known to offer peer access that {affected[0]} cards lack "
                 f"({entry.sources[0]})",
-                next_step=f"Set p2p_driver={entry.use} and run deploy/pin_driver.py.",
-                severity="warning",
+                f"Set p2p_driver={entry.use} and run deploy/pin_driver.py.",
             )
     return None
 
@@ -53,10 +51,10 @@ def claiming_p2p(snapshot: Snapshot, ids: Sequence[str]) -> dict[str, str]:
 def failed_p2p(snapshot: Snapshot, ids: Sequence[str]) -> Finding:
     """Name the cause where turning P2P off helps and no entry says why. Only GeForce cards may lack it."""
     geforce = any("GeForce" in name for name in claiming_p2p(snapshot, ids).values())
-    return Finding(
-        cause="driver-false-p2p" if geforce else "unknown",
-        evidence=f"driver {snapshot.driver.loaded} offered peer access that did not work",
-        next_step="To get P2P back, follow up the other findings, or try another p2p_driver.",
+    return Finding.fault(
+        "driver-false-p2p" if geforce else "unknown",
+        f"driver {snapshot.driver.loaded} offered peer access that did not work",
+        "To get P2P back, follow up the other findings, or try another p2p_driver.",
     )
 
 
@@ -74,7 +72,7 @@ def not_loaded(evidence: Evidence) -> Iterator[Finding]:
     else:
         reason = f"kernel {snapshot.kernel} has no module for it"
         step = "Check `dkms status`, or set p2p_driver to a branch and run deploy/pin_driver.py."
-    yield Finding(cause="no-driver", evidence=f"the NVIDIA driver is not loaded: {reason}", next_step=step)
+    yield Finding.fault("no-driver", f"the NVIDIA driver is not loaded: {reason}", step)
 
 
 def mismatch(evidence: Evidence) -> Iterator[Finding]:
@@ -93,11 +91,10 @@ def mismatch(evidence: Evidence) -> Iterator[Finding]:
             step = f"A reboot alone will not help. {reinstall}" if on_disk else reinstall
         yield Finding(cause="driver-mismatch", evidence=versions, next_step=step, severity=evidence.certainty)
     elif loaded and on_disk and loaded != on_disk:
-        yield Finding(
-            cause="driver-mismatch",
-            evidence=f"the next boot changes the driver: {versions}",
-            next_step="Verify again after that boot." if on_disk in libraries else reinstall,
-            severity="warning",
+        yield Finding.warning(
+            "driver-mismatch",
+            f"the next boot changes the driver: {versions}",
+            "Verify again after that boot." if on_disk in libraries else reinstall,
         )
 
 

@@ -3,11 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from remediate.model.findings import Cause, Severity
-from remediate.model.pci import PciDevice
-from remediate.model.settings import Settings
-from remediate.model.snapshot import Snapshot
-from remediate.model.verification import Verification
+from remediate.model import Cause, PciDevice, Settings, Severity, Snapshot, Verification
 
 
 @dataclass(frozen=True)

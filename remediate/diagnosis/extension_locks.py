@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator
 
 from remediate.diagnosis.evidence import Evidence
+from remediate.model import Cause, Finding
 from remediate.model.extension_locks import ExtensionLock
-from remediate.model.findings import Cause, Finding
 
 STALE: Cause = "stale-extension-lock"
 REMOVE = "`remediate locks --remove`, or a deploy with p2p_remove_stale_locks=true"
@@ -30,45 +30,39 @@ def _finding(lock: ExtensionLock) -> Finding:
             cured=True,
         )
     if lock.obstacle:
-        return Finding(
-            cause=STALE,
-            evidence=f"{seen} was not removed: {lock.obstacle}",
-            next_step="Look again with `remediate locks`; if it is still stale, delete that one file.",
-            severity="warning",
+        return Finding.warning(
+            STALE,
+            f"{seen} was not removed: {lock.obstacle}",
+            "Look again with `remediate locks`; if it is still stale, delete that one file.",
         )
     if lock.state == "stale":
-        return Finding(
-            cause=STALE,
-            evidence=f"a killed build left {seen}: {lock.reason}; torch before 2.14 waits on it for ever",
-            next_step=f"Run {REMOVE}, then start the job again. No reboot is needed.",
-            severity="warning",
+        return Finding.warning(
+            STALE,
+            f"a killed build left {seen}: {lock.reason}; torch before 2.14 waits on it for ever",
+            f"Run {REMOVE}, then start the job again. No reboot is needed.",
         )
     if lock.state == "spent":
-        return Finding(
-            cause=STALE,
-            evidence=f"{seen} looks like what torch 2.14 keeps after a build; it blocks only older torch",
-            next_step=f"Nothing, unless a job waits there; then run {REMOVE}.",
-            severity="note",
+        return Finding.note(
+            STALE,
+            f"{seen} looks like what torch 2.14 keeps after a build; it blocks only older torch",
+            f"Nothing, unless a job waits there; then run {REMOVE}.",
         )
     if lock.state == "undecided":
-        return Finding(
-            cause=STALE,
-            evidence=f"{seen} may be stale, but is left: {lock.reason}",
-            next_step="If a job waits there and no build runs wherever this cache is used, delete that file.",
-            severity="warning",
+        return Finding.warning(
+            STALE,
+            f"{seen} may be stale, but is left: {lock.reason}",
+            "If a job waits there and no build runs wherever this cache is used, delete that file.",
         )
     if lock.state == "unread":
-        return Finding(
-            cause="not-read",
-            evidence=f"{lock.owner}'s extension caches could not be read: {lock.reason}",
-            next_step=f"Check the mounts that hold {lock.path} and its cache.",
-            severity="note",
+        return Finding.note(
+            "not-read",
+            f"{lock.owner}'s extension caches could not be read: {lock.reason}",
+            f"Check the mounts that hold {lock.path} and its cache.",
         )
-    return Finding(
-        cause="extension-build",
-        evidence=f"{seen} {'is in use' if lock.state == 'live' else 'is too new to judge'}: {lock.reason}",
-        next_step="Let the build finish, then look again with `remediate locks`.",
-        severity="note",
+    return Finding.note(
+        "extension-build",
+        f"{seen} {'is in use' if lock.state == 'live' else 'is too new to judge'}: {lock.reason}",
+        "Let the build finish, then look again with `remediate locks`.",
     )
 
 

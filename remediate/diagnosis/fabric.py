@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from remediate.diagnosis.evidence import Evidence
-from remediate.model.findings import Finding
+from remediate.model import Finding
 
 
 def manager(evidence: Evidence) -> Iterator[Finding]:

@@ -5,10 +5,8 @@ from collections.abc import Iterator
 
 from remediate.diagnosis import boards, drivers
 from remediate.diagnosis.evidence import Evidence
-from remediate.model.findings import Finding
+from remediate.model import Finding, Settings, Snapshot
 from remediate.model.pci import PciDevice, addresses
-from remediate.model.settings import Settings
-from remediate.model.snapshot import Snapshot
 
 # Anything smaller is an I/O port range, which often goes without an address and is not needed.
 SMALLEST_MEMORY_BAR = 1 << 20
@@ -56,11 +54,11 @@ def bar_too_small(snapshot: Snapshot, settings: Settings) -> Finding | None:
         patched = "GeForce" in (gpu.name or "") and (gpu.compute_capability or (0, 0)) >= FIRST_WITHOUT_P2P
         through_bar1 = gpu.address in claiming and gpu.peers and (patched or forced)
         if through_bar1 and gpu.bar1_bytes and gpu.bar1_bytes < (gpu.memory_bytes or 0):
-            return Finding(
-                cause="bar-small",
-                evidence=f"the driver offers peer access through BAR1, but {gpu.address} has a BAR1 of "
+            return Finding.fault(
+                "bar-small",
+                f"the driver offers peer access through BAR1, but {gpu.address} has a BAR1 of "
                 f"{gpu.bar1_bytes >> 20} MiB for {(gpu.memory_bytes or 0) >> 20} MiB of memory",
-                next_step=f"{boards.how_to_enable('resizable_bar', snapshot, settings)} "
+                f"{boards.how_to_enable('resizable_bar', snapshot, settings)} "
                 "It needs Above 4G Decoding on and CSM off. Failing that, use NVIDIA's own driver.",
             )
     return None

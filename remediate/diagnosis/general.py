@@ -6,8 +6,7 @@ from remediate.boot import guard
 from remediate.boot.chains import chain_of
 from remediate.diagnosis import hardware
 from remediate.diagnosis.evidence import Evidence
-from remediate.model import cmdline
-from remediate.model.findings import Cause, Finding, Refused, Severity
+from remediate.model import Cause, Finding, Refused, Severity, cmdline
 
 SUSPECTS: tuple[Cause, ...] = ("iommu-translated", "acs", "driver-false-p2p", "bar-small", "hardware")
 
@@ -15,22 +14,18 @@ SUSPECTS: tuple[Cause, ...] = ("iommu-translated", "acs", "driver-false-p2p", "b
 def journal(evidence: Evidence) -> Iterator[Finding]:
     snapshot = evidence.snapshot
     if snapshot.journal.damage:
-        yield Finding(
-            cause="journal-damaged",
-            evidence=snapshot.journal.damage,
-            next_step="We change nothing until it is restored. See 'Recovering by hand' in docs/boot.md.",
+        yield Finding.fault(
+            "journal-damaged",
+            snapshot.journal.damage,
+            "We change nothing until it is restored. See 'Recovering by hand' in docs/boot.md.",
         )
     elif snapshot.journal.progress:
-        state = (
-            "this boot is its trial, which is not permanent yet"
-            if snapshot.trial_id
-            else "it is not finished"
-        )
-        yield Finding(
-            cause="repair-unfinished",
-            evidence=f"run {snapshot.journal.progress.run} began a repair; {state}",
-            next_step="Run the same deploy again to finish it, or deploy/rollback.py to undo it.",
-            severity="warning",
+        in_trial = "this boot is its trial, which is not permanent yet"
+        state = in_trial if snapshot.trial_id else "it is not finished"
+        yield Finding.warning(
+            "repair-unfinished",
+            f"run {snapshot.journal.progress.run} began a repair; {state}",
+            "Run the same deploy again to finish it, or deploy/rollback.py to undo it.",
         )
 
 
@@ -48,11 +43,10 @@ def next_boot_differs(evidence: Evidence) -> Iterator[Finding]:
         return
     booted, coming = guard.without_guard(snapshot), guard.ordinary(entry.args)
     if entry.kernel and entry.kernel != snapshot.kernel:
-        yield Finding(
-            cause="next-boot",
-            evidence=f"the next ordinary boot starts kernel {entry.kernel}, not today's {snapshot.kernel}",
-            next_step="Verify again after that boot.",
-            severity="note",
+        yield Finding.note(
+            "next-boot",
+            f"the next ordinary boot starts kernel {entry.kernel}, not today's {snapshot.kernel}",
+            "Verify again after that boot.",
         )
     comparisons = [("an edit to the boot settings has not reached the boot entries yet", coming, configured)]
     if not snapshot.journal.progress:
@@ -60,12 +54,7 @@ def next_boot_differs(evidence: Evidence) -> Iterator[Finding]:
     for what, old, new in comparisons:
         edit = cmdline.BootArguments.between(old, new)
         if edit:
-            yield Finding(
-                cause="next-boot",
-                evidence=f"{what}: {edit.describe()}",
-                next_step="Check that this is meant.",
-                severity="warning",
-            )
+            yield Finding.warning("next-boot", f"{what}: {edit.describe()}", "Check that this is meant.")
 
 
 def vm_host(evidence: Evidence) -> Iterator[Finding]:
@@ -74,18 +63,17 @@ def vm_host(evidence: Evidence) -> Iterator[Finding]:
     claims = claims or [f"{a.device} is assigned in {a.owner}" for a in snapshot.virtualization.assigned]
     signs = claims[:3] or [f"{name} is installed" for name in snapshot.virtualization.software]
     if signs and evidence.settings.virtualization is not False:
-        yield Finding(
-            cause="vm-host",
-            evidence=f"this node hosts VMs: {', '.join(signs)}",
-            next_step="Leave its IOMMU and ACS on, whatever a forum says.",
-            severity="note",
+        yield Finding.note(
+            "vm-host",
+            f"this node hosts VMs: {', '.join(signs)}",
+            "Leave its IOMMU and ACS on, whatever a forum says.",
         )
 
 
 def unread(evidence: Evidence) -> Iterator[Finding]:
     reasons = [f"{topic} ({reason})" for topic, reason in evidence.snapshot.unknown.items()]
     if reasons:
-        yield Finding(cause="not-read", evidence=f"unknown: {'; '.join(reasons)}", severity="note")
+        yield Finding.note("not-read", f"unknown: {'; '.join(reasons)}")
 
 
 def unexplained(evidence: Evidence, found: Sequence[Finding]) -> list[Finding]:
@@ -101,10 +89,4 @@ def unexplained(evidence: Evidence, found: Sequence[Finding]) -> list[Finding]:
         return [Finding(cause=cause, evidence=result.summary, next_step=result.next_step, severity=severity)]
     if any(f.severity == "fault" or (f.severity == "warning" and f.cause in SUSPECTS) for f in found):
         return []
-    return [
-        Finding(
-            cause="unknown",
-            evidence=f"no setting explains this: {result.summary}",
-            next_step=f"{hardware.INSPECT}.",
-        )
-    ]
+    return [Finding.fault("unknown", f"no setting explains this: {result.summary}", f"{hardware.INSPECT}.")]

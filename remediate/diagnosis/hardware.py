@@ -4,9 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from remediate.diagnosis import firmware
 from remediate.diagnosis.evidence import Evidence
-from remediate.model.findings import Cause, Finding
-from remediate.model.pci import PciDevice
-from remediate.model.settings import Settings
+from remediate.model import Cause, Finding, PciDevice, Settings
 from remediate.model.verification import BROKEN
 
 INSPECT = "Check the GPUs' power cables, risers and seating, and swap cards between slots"
@@ -25,9 +23,9 @@ def wrong_count(count: int, settings: Settings) -> list[Finding]:
         return []
     evidence = f"the PCI bus has {count} GPUs, and p2p_expected_gpus is {expected}"
     if count < expected:
-        return [Finding(cause="missing-gpu", evidence=evidence, next_step=f"{INSPECT}.")]
+        return [Finding.fault("missing-gpu", evidence, f"{INSPECT}.")]
     next_step = "Correct p2p_expected_gpus, or set p2p_gpu_ids."
-    return [Finding(cause="unexpected-gpu", evidence=evidence, next_step=next_step)]
+    return [Finding.fault("unexpected-gpu", evidence, next_step)]
 
 
 def missing(evidence: Evidence) -> Iterator[Finding]:
@@ -78,17 +76,13 @@ def errors(evidence: Evidence) -> Iterator[Finding]:
         lines = evidence.logged(HARDWARE_XIDS, gpu)
         lines += [line for device in path for line in evidence.logged(UNCORRECTED, device)]
         if lines:
-            yield Finding(
-                cause="hardware",
-                evidence=f"the kernel logged a hardware error for {gpu.address}: {lines[-1]}",
-                next_step=POWER_CYCLE,
-                severity="warning",
-            )
+            logged = f"the kernel logged a hardware error for {gpu.address}: {lines[-1]}"
+            yield Finding.warning("hardware", logged, POWER_CYCLE)
 
 
 def failing(evidence: Evidence, found: Sequence[Finding]) -> list[Finding]:
     sign, step = _sign(evidence, found), f"Change no more settings. {INSPECT}."
-    return [Finding(cause="hardware", evidence=sign, next_step=step)] if sign else []
+    return [Finding.fault("hardware", sign, step)] if sign else []
 
 
 def _sign(evidence: Evidence, found: Sequence[Finding]) -> str | None:

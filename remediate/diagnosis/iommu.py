@@ -5,10 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from remediate.diagnosis import boards
 from remediate.diagnosis.evidence import Evidence
-from remediate.model import cmdline, iommu_arguments
-from remediate.model.findings import Finding
-from remediate.model.settings import Settings
-from remediate.model.snapshot import Snapshot
+from remediate.model import Finding, Settings, Snapshot, cmdline, iommu_arguments
 
 FAULT = re.compile(r"IO_PAGE_FAULT|DMAR: .*Request device|arm-smmu.*(event|fault)", re.IGNORECASE)
 REPAIR = "Run deploy/fix_p2p.py, which tries iommu=pt and keeps virtualization working."
@@ -45,11 +42,10 @@ def guest(evidence: Evidence) -> Iterator[Finding]:
     if evidence.failed and snapshot.guest_without_iommu:
         yield host_at_fault(snapshot)
     elif evidence.failed and snapshot.hypervisor:
-        yield Finding(
-            cause="guest-p2p",
-            evidence=f"this is a guest of {snapshot.hypervisor}, and only its host can change the real ports",
-            next_step=f"If nothing helps here: {REPAIR_HOST[0].lower()}{REPAIR_HOST[1:]}",
-            severity="warning",
+        yield Finding.warning(
+            "guest-p2p",
+            f"this is a guest of {snapshot.hypervisor}, and only its host can change the real ports",
+            f"If nothing helps here: {REPAIR_HOST[0].lower()}{REPAIR_HOST[1:]}",
         )
 
 
@@ -61,38 +57,35 @@ def gpu_faults(snapshot: Snapshot, ids: Sequence[str]) -> list[str]:
 
 
 def translation_faults(faults: Sequence[str]) -> Finding:
-    return Finding(
-        cause="iommu-translated",
-        evidence=f"the IOMMU blocked a GPU's DMA, so past training may have used corrupt data: {faults[-1]}",
-        next_step=REPAIR,
+    return Finding.fault(
+        "iommu-translated",
+        f"the IOMMU blocked a GPU's DMA, so past training may have used corrupt data: {faults[-1]}",
+        REPAIR,
     )
 
 
 def deliberate_choice(args: Sequence[str], current: str) -> Finding:
-    effect = (
-        "turns the IOMMU off, and device passthrough with it"
-        if current == "off"
-        else "asks for no passthrough"
-    )
-    return Finding(
-        cause="iommu-off" if current == "off" else "iommu-translated",
-        evidence=f"{cmdline.join(args)} {effect}; that is someone's deliberate choice, so it is left",
-        next_step="Set p2p_iommu=passthrough to replace it with passthrough mode.",
-        severity="warning",
+    effect = "asks for no passthrough"
+    if current == "off":
+        effect = "turns the IOMMU off, and device passthrough with it"
+    return Finding.warning(
+        "iommu-off" if current == "off" else "iommu-translated",
+        f"{cmdline.join(args)} {effect}; that is someone's deliberate choice, so it is left",
+        "Set p2p_iommu=passthrough to replace it with passthrough mode.",
     )
 
 
 def host_at_fault(snapshot: Snapshot) -> Finding:
-    return Finding(
-        cause="guest-p2p",
-        evidence=f"this is a guest of {snapshot.hypervisor} with no IOMMU, so its host routes peer traffic",
-        next_step=REPAIR_HOST,
+    return Finding.fault(
+        "guest-p2p",
+        f"this is a guest of {snapshot.hypervisor} with no IOMMU, so its host routes peer traffic",
+        REPAIR_HOST,
     )
 
 
 def off_in_firmware(snapshot: Snapshot, settings: Settings) -> Finding:
-    return Finding(
-        cause="iommu-off",
-        evidence="the firmware offers no IOMMU, so no device can be passed through to a VM",
-        next_step=boards.how_to_enable("iommu", snapshot, settings),
+    return Finding.fault(
+        "iommu-off",
+        "the firmware offers no IOMMU, so no device can be passed through to a VM",
+        boards.how_to_enable("iommu", snapshot, settings),
     )

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from remediate.diagnosis.evidence import Evidence
 from remediate.diagnosis.known_bad import known_bad
-from remediate.model.findings import Finding, Severity
+from remediate.model import Finding, Severity
 
 # Above Docker's default of 64 MiB, and Linux's of 8 MiB.
 ENOUGH_SHM, ENOUGH_MEMLOCK = 256 << 20, 128 << 20
@@ -70,13 +70,12 @@ def not_the_node(evidence: Evidence, found: Sequence[Finding]) -> list[Finding]:
         return []
     preloaded = evidence.environment.get("LD_PRELOAD")
     return [
-        Finding(
-            cause="not-the-node",
-            evidence=f"DDP training passed on {result.gpus_tested} GPUs"
+        Finding.note(
+            "not-the-node",
+            f"DDP training passed on {result.gpus_tested} GPUs"
             + (f", with {preloaded} preloaded" if preloaded else ""),
-            next_step="If a job still hangs, look for ranks with unequal numbers of batches, code that only "
+            "If a job still hangs, look for ranks with unequal numbers of batches, code that only "
             "one rank runs, a rank that is still preparing data, or a library preloaded into the job.",
-            severity="note",
         )
     ]
 

@@ -55,7 +55,6 @@ def _explain(detail: Any, model: type[Entry]) -> str:
         owner = get_args(model.model_fields[table].annotation)[0] if inside else model
         nearest = difflib.get_close_matches(key[0].lower(), list(owner.model_fields), n=1, cutoff=0)[0]
         return f"{place}{key[0]!r} is not a key; did you mean {nearest if inside else f'[[{nearest}]]'}?"
-    message = PLAIN_WORDS.get(detail["type"]) or detail["msg"].removeprefix("Value error, ").removeprefix(
-        "Input "
-    )
+    pydantics_own = detail["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    message = PLAIN_WORDS.get(detail["type"], pydantics_own)
     return place + " ".join([*key, message])

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from remediate.diagnosis.evidence import Evidence
-from remediate.model.findings import Finding, Severity
+from remediate.model import Finding, Severity
 from remediate.nccl import conf
 from remediate.nccl.managed import CONF, Managed
 from remediate.util.text import listed
@@ -51,9 +51,8 @@ def overridden(evidence: Evidence) -> Iterator[Finding]:
         if winners:
             what = f"the profile {ours.profile}" if ours.profile else "p2p_nccl_env"
             settings = ", ".join(f"{name}={variables[name]}" for name in dict.fromkeys(winners))
-            yield _finding(
-                f"{settings} in {place} overrides {what}", "Remove it there, unless that is meant."
-            )
+            next_step = "Remove it there, unless that is meant."
+            yield _finding(f"{settings} in {place} overrides {what}", next_step)
 
 
 def named_files(evidence: Evidence) -> Iterator[Finding]:
@@ -64,9 +63,8 @@ def named_files(evidence: Evidence) -> Iterator[Finding]:
                 continue
             setting, is_graph = f"{name}={variables[name]} in {place}", name == "NCCL_GRAPH_FILE"
             # NCCL works the topology out where that file is missing, but a bad graph stops it.
-            stops = (
-                is_graph and _applies(evidence, place, name, variables[name]) and evidence.nccl_cannot_start
-            )
+            applies = _applies(evidence, place, name, variables[name])
+            stops = is_graph and applies and evidence.nccl_cannot_start
             if not file.exists:
                 severity: Severity = "fault" if stops else "warning"
                 yield _finding(f"{setting} names no file", "Correct or remove that line.", severity)
@@ -99,11 +97,10 @@ def p2p_off(evidence: Evidence) -> Iterator[Finding]:
     for place, variables in _sources(evidence):
         if place in (CONF, JOB) and conf.limits_p2p(variables):
             name = "NCCL_P2P_DISABLE" if conf.disables_p2p(variables) else "NCCL_P2P_LEVEL"
-            yield Finding(
-                cause="nccl-p2p-limited",
-                evidence=f"{name}={variables[name]} in {place} keeps some or all of NCCL's traffic off P2P",
-                next_step="It costs bandwidth, and protects no direct copy. Remove it once it is not needed.",
-                severity="note",
+            yield Finding.note(
+                "nccl-p2p-limited",
+                f"{name}={variables[name]} in {place} keeps some or all of NCCL's traffic off P2P",
+                "It costs bandwidth, and protects no direct copy. Remove it once it is not needed.",
             )
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from remediate.diagnosis.evidence import Evidence
-from remediate.model.findings import Finding
+from remediate.model import Finding
 from remediate.model.pci import GB_PER_S_PER_LANE, PciDevice, PciTree
 
 RESEAT = "Reseat the card and its riser, and check the slot's lanes and speed in the firmware's setup."
@@ -38,22 +38,20 @@ def degraded(evidence: Evidence) -> Iterator[Finding]:
     narrow += [reading for reading in uplinks if reading.narrow and reading.awake]
     for reading in narrow:
         switch = ", a switch above the GPUs," if reading in uplinks else ""
-        yield Finding(
-            cause="degraded-link",
-            evidence=f"the link of {reading.device.address}{switch} runs at x{reading.width}, "
+        yield Finding.warning(
+            "degraded-link",
+            f"the link of {reading.device.address}{switch} runs at x{reading.width}, "
             f"though both its ends can do x{reading.full_width}",
-            next_step=RESEAT,
-            severity="warning",
+            RESEAT,
         )
     slow = [p for p in evidence.verification.pairs if p.status == "slow"] if evidence.verification else []
     if slow and not narrow:
         pair = min(slow, key=lambda pair: pair.gb_per_s or 0)
-        yield Finding(
-            cause="degraded-link",
-            evidence=f"{len(slow)} pairs are slow under load; "
+        yield Finding.warning(
+            "degraded-link",
+            f"{len(slow)} pairs are slow under load; "
             f"from GPU {pair.source} to GPU {pair.destination}: {pair.detail}",
-            next_step=f"Look at LnkSta in `sudo lspci -vv` during a job. {RESEAT}",
-            severity="warning",
+            f"Look at LnkSta in `sudo lspci -vv` during a job. {RESEAT}",
         )
 
 

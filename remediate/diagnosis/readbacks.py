@@ -2,9 +2,8 @@
 
 from collections import Counter
 
-from remediate.model import acs_topology
+from remediate.model import Snapshot, acs_topology
 from remediate.model.readback import DriverOption, DriverVersion, GroupsSplit, InPassthrough, Readback
-from remediate.model.snapshot import Snapshot
 
 
 def unmet(readback: Readback, snapshot: Snapshot) -> str | None:

@@ -16,10 +16,8 @@ from remediate.diagnosis import (
     pcie_links,
 )
 from remediate.diagnosis.evidence import Evidence
+from remediate.model import Settings, Snapshot, Verification
 from remediate.model.findings import Cause, Finding, gravest_first
-from remediate.model.settings import Settings
-from remediate.model.snapshot import Snapshot
-from remediate.model.verification import Verification
 
 Rule = Callable[[Evidence], Iterable[Finding]]
 

@@ -13,12 +13,10 @@ from pydantic import TypeAdapter, ValidationError
 from remediate.agent import bundle, protocol
 from remediate.agent.protocol import REPLY_MARK, Action
 from remediate.fixes.base import Query, QueryResult
+from remediate.model import Cause, Finding, Snapshot, Step
 from remediate.model.extension_locks import ExtensionLock
-from remediate.model.findings import Cause, Finding
 from remediate.model.journal import JournalOverview, NewEntry, Notes
 from remediate.model.record import Record, first_mistake
-from remediate.model.snapshot import Snapshot
-from remediate.model.steps import Step
 from remediate.model.verification import Interpreter, Verification
 from remediate.packages.swap_plan import SwapPlan
 
@@ -45,7 +43,7 @@ class NodeError(Exception):
         super().__init__(message)
         self.cause = cause
         next_step = NEXT_STEPS.get(cause, "Correct that, then run this again: it resumes or undoes its work.")
-        self.finding = Finding(cause=cause, evidence=message, next_step=next_step)
+        self.finding = Finding.fault(cause, message, next_step)
 
 
 class Unreachable(NodeError):
@@ -127,11 +125,8 @@ class AgentClient:
         return self._call(JournalOverview, "apply", request, LONG_SECONDS, named)
 
     def undo(self, change_id: str, cleanup_steps: Sequence[Step]) -> JournalOverview:
-        request: protocol.UndoRequest = {
-            **self._lease,
-            "id": change_id,
-            "cleanup_steps": _dumped(cleanup_steps),
-        }
+        steps = _dumped(cleanup_steps)
+        request: protocol.UndoRequest = {**self._lease, "id": change_id, "cleanup_steps": steps}
         return self._call(JournalOverview, "undo", request, LONG_SECONDS)
 
     def record(self, notes: Notes, keep: Sequence[str]) -> JournalOverview:
@@ -161,9 +156,8 @@ class AgentClient:
         program = bundle.program("main:serve", request, action == "probe", secret_env)
         output, errors = self.transport.exchange(program, timeout)
         if len(output) > REPLY_LIMIT:
-            raise NodeError(
-                "bad-reply", f"the node's reply is larger than the limit of {REPLY_LIMIT >> 20} MiB"
-            )
+            limit = f"{REPLY_LIMIT >> 20} MiB"
+            raise NodeError("bad-reply", f"the node's reply is larger than the limit of {limit}")
         _, mark, rest = output.rpartition(f"{REPLY_MARK}{request['nonce']} ")
         if not mark:
             raise _explain_silence(errors or output)

@@ -14,12 +14,7 @@ from remediate.diagnosis.readbacks import unmet
 from remediate.engine.session import NodeSession
 from remediate.fixes import declared, driver_pin
 from remediate.fixes.base import FixContext
-from remediate.model.cmdline import Args, BootArguments
-from remediate.model.findings import Finding, Refused
-from remediate.model.journal import NewEntry, Notes
-from remediate.model.record import Record
-from remediate.model.snapshot import Snapshot
-from remediate.model.steps import Write
+from remediate.model import Args, BootArguments, Finding, NewEntry, Notes, Record, Refused, Snapshot, Write
 from remediate.planning import plan
 from remediate.planning.plan import PlannedChange
 
@@ -84,9 +79,8 @@ def _stored(snapshot: Snapshot) -> Baseline | None:
 def is_outdated(session: NodeSession) -> bool:
     stored, now = _stored(session.view.snapshot()), _now(session)
     unsettled = session.view.snapshot().journal.progress  # a trial's state is not the node's
-    return not unsettled and (
-        stored is None or (stored.traits, stored.arguments) != (now.traits, now.arguments)
-    )
+    differs = stored is None or (stored.traits, stored.arguments) != (now.traits, now.arguments)
+    return differs and not unsettled
 
 
 def preview(session: NodeSession) -> None:
@@ -113,14 +107,8 @@ def audit(session: NodeSession) -> None:
     session.result.add_findings(*_drift_from_settings(session), *_drift_from_journal(snapshot))
     stored = _stored(snapshot)
     if stored is None:
-        session.result.add_findings(
-            Finding(
-                cause="no-baseline",
-                evidence="no baseline is recorded",
-                next_step="deploy/onboard.py records one.",
-                severity="note",
-            )
-        )
+        missing = Finding.note("no-baseline", "no baseline is recorded", "deploy/onboard.py records one.")
+        session.result.add_findings(missing)
         return
     now = traits(snapshot, settings.gpu_ids)
     for name in dict.fromkeys([*stored.traits, *now]):
@@ -131,7 +119,7 @@ def audit(session: NodeSession) -> None:
 
 
 def _drift(evidence: str, next_step: str = RECHECK) -> Finding:
-    return Finding(cause="drift", evidence=evidence, next_step=next_step)
+    return Finding.fault("drift", evidence, next_step)
 
 
 def _drift_in_boots(snapshot: Snapshot, stored: Baseline) -> Iterator[Finding]:
@@ -149,9 +137,8 @@ def _drift_in_boots(snapshot: Snapshot, stored: Baseline) -> Iterator[Finding]:
             yield _drift(f"{when}, the kernel's arguments differ from the baseline: {difference.describe()}")
     for part, coming in ("kernel", entry and entry.kernel), ("driver", snapshot.driver.on_disk):
         if coming and coming != stored.traits.get(part):
-            yield _drift(
-                f"at the next boot the {part} is {coming}; the baseline has {stored.traits.get(part)}"
-            )
+            recorded = stored.traits.get(part)
+            yield _drift(f"at the next boot the {part} is {coming}; the baseline has {recorded}")
 
 
 def _drift_from_settings(session: NodeSession) -> Iterator[Finding]:

@@ -40,9 +40,8 @@ def _with_named_files(settings: Settings) -> Settings:
     with _reporting("p2p_nccl_templates: "):
         templates = _read_templates(settings.nccl_templates.expanduser()) if settings.nccl_templates else {}
     with _reporting("p2p_boards: "):
-        tables = {
-            file: read_text(file) for path in settings.boards for file in _board_files(path.expanduser())
-        }
+        files = [file for path in settings.boards for file in _board_files(path.expanduser())]
+        tables = {file: read_text(file) for file in files}
         settings = settings.with_texts(boards=tables, nccl_templates=templates)
         boards.own_families(settings)
     with _reporting(""):

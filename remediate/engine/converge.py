@@ -9,9 +9,7 @@ from remediate.engine.rollout import Turn
 from remediate.engine.session import NodeSession
 from remediate.engine.transaction import Ending, Transaction
 from remediate.fixes.base import Change, Fix, FixContext
-from remediate.model.findings import Refused
-from remediate.model.journal import Attempt
-from remediate.model.verification import Verification
+from remediate.model import Attempt, Refused, Verification
 from remediate.planning import plan
 from remediate.planning.conclusions import nothing_helped
 from remediate.planning.invariants import Invariants
@@ -152,9 +150,7 @@ def _begin(
     snapshot, own = session.view.snapshot(), {change.fix for change in declared}
     symptoms = (
         before.result,
-        frozenset(
-            (check.name, check.status) for check in before.checks if check.name in before.checks_failed
-        ),
+        frozenset((each.name, each.status) for each in before.checks if each.name in before.checks_failed),
         snapshot.iommu_mode(settings.gpu_ids),
         snapshot.driver.loaded,
         frozenset(change.fix for change in changes),

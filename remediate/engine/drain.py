@@ -9,17 +9,15 @@ from remediate.engine.node_report import node_result
 from remediate.engine.rollout import Turn
 from remediate.engine.schedulers import Commands, Scheduler, scheduler_of
 from remediate.engine.session import NodeSession
-from remediate.model.findings import Finding, Skipped
+from remediate.model import Finding, Skipped, Verification
 from remediate.model.journal import DrainNote, Notes
-from remediate.model.verification import Verification
 from remediate.planning import verify_policy
 
 POLL_SECONDS = 5.0
-LEFT_DRAINED = Finding(
-    cause="left-drained",
-    evidence="we drained this node, and it stays drained until it passes",
-    next_step="Any deploy that verifies it returns it to service.",
-    severity="warning",
+LEFT_DRAINED = Finding.warning(
+    "left-drained",
+    "we drained this node, and it stays drained until it passes",
+    "Any deploy that verifies it returns it to service.",
 )
 
 
@@ -147,4 +145,4 @@ def _fit_for_jobs(session: NodeSession, was_in_service: bool) -> bool:
 
 def _drained_by_another(reason: str) -> Finding:
     evidence = f"someone else has drained this node ({reason}), so it stays drained"
-    return Finding(cause="drained", evidence=evidence, severity="note")
+    return Finding.note("drained", evidence)

@@ -2,8 +2,7 @@
 
 from remediate.diagnosis.extension_locks import describe
 from remediate.engine.agent_client import AgentClient
-from remediate.model.findings import Finding
-from remediate.model.snapshot import Snapshot
+from remediate.model import Finding, Snapshot
 
 
 def remove_stale(client: AgentClient, snapshot: Snapshot) -> list[Finding]:

@@ -5,8 +5,7 @@ from collections.abc import Callable
 from remediate.agent.protocol import VerifyRequest
 from remediate.engine.agent_client import AgentClient
 from remediate.engine.view import NodeView
-from remediate.model.settings import Settings
-from remediate.model.verification import Verification
+from remediate.model import Settings, Verification
 from remediate.planning import verify_policy
 
 

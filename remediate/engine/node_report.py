@@ -6,10 +6,8 @@ from remediate.boot.chains import chain_of, next_boot
 from remediate.diagnosis import diagnose
 from remediate.diagnosis.hardware import wrong_count
 from remediate.engine.session import NodeSession
-from remediate.model import cmdline
+from remediate.model import JournalEntry, Snapshot, cmdline
 from remediate.model.findings import SEVERITIES, Finding, Refused
-from remediate.model.journal import JournalEntry
-from remediate.model.snapshot import Snapshot
 from remediate.model.verification import Result, Verification
 from remediate.report.model import ChangeRecord, NodeReport
 
@@ -24,19 +22,15 @@ def node_result(session: NodeSession) -> Result:
 
 def node_report(session: NodeSession, mode: str, dry: bool) -> NodeReport:
     snapshot, measured = session.view.last, session.view.verification
-    found = (
-        diagnose(snapshot, session.settings, measured)
-        if snapshot and session.result.outcome != "unreachable"
-        else []
-    )
+    reached = session.result.outcome != "unreachable"
+    found = diagnose(snapshot, session.settings, measured) if snapshot and reached else []
     findings = _merged(found, session.result.findings)
     result = node_result(session)
     if dry:
         succeeded = snapshot is not None and session.result.outcome == "unchanged"
     elif mode == "audit":
-        succeeded = not session.result.incomplete and not any(
-            finding.severity == "fault" for finding in findings
-        )
+        has_fault = any(finding.severity == "fault" for finding in findings)
+        succeeded = not session.result.incomplete and not has_fault
     else:
         succeeded = not session.result.incomplete and (mode == "rollback" or result == "pass")
     first = session.result.first_verification
@@ -70,9 +64,7 @@ def _merged(found: Sequence[Finding], noted: Sequence[Finding]) -> tuple[Finding
 
 
 def _records(entries: Sequence[JournalEntry]) -> tuple[ChangeRecord, ...]:
-    return tuple(
-        ChangeRecord(**entry.model_dump(include=set(ChangeRecord.model_fields))) for entry in entries
-    )
+    return tuple(ChangeRecord.model_validate(entry.model_dump()) for entry in entries)
 
 
 def _description(snapshot: Snapshot, session: NodeSession) -> dict[str, object]:

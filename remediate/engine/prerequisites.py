@@ -5,9 +5,7 @@ from collections.abc import Iterator
 from remediate.diagnosis import diagnose
 from remediate.diagnosis.hardware import wrong_count
 from remediate.engine.session import NodeSession
-from remediate.model.findings import Finding
-from remediate.model.settings import Settings
-from remediate.model.snapshot import Snapshot
+from remediate.model import Finding, Settings, Snapshot
 from remediate.planning import verify_policy
 
 
@@ -23,7 +21,7 @@ def inspect(session: NodeSession) -> None:
 
 def _lacks(snapshot: Snapshot, settings: Settings) -> Iterator[Finding]:
     if snapshot.journal.damage:
-        yield Finding(cause="journal-damaged", evidence=snapshot.journal.damage)
+        yield Finding.fault("journal-damaged", snapshot.journal.damage)
     yield from wrong_count(len(snapshot.gpus(settings.gpu_ids)), settings)
     if settings.verify_command:
         return
@@ -31,8 +29,8 @@ def _lacks(snapshot: Snapshot, settings: Settings) -> Iterator[Finding]:
     if obstacle and obstacle.cause == "too-few-gpus":
         yield obstacle
     if not snapshot.driver.loaded and settings.driver in ("keep", "hold"):
-        yield Finding(
-            cause="no-driver",
-            evidence="NVIDIA's driver is not loaded",
-            next_step="Install it, or name a branch or a version in p2p_driver.",
+        yield Finding.fault(
+            "no-driver",
+            "NVIDIA's driver is not loaded",
+            "Install it, or name a branch or a version in p2p_driver.",
         )

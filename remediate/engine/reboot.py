@@ -7,8 +7,7 @@ from remediate.boot.chains import next_boot
 from remediate.engine import run_identity
 from remediate.engine.agent_client import NodeError, RebootTimeout, Unreachable
 from remediate.engine.session import NodeSession
-from remediate.model.findings import Finding, Refused, Skipped
-from remediate.model.snapshot import Snapshot
+from remediate.model import Finding, Refused, Skipped, Snapshot
 from remediate.planning import reboot_policy, verify_policy
 
 POLL_SECONDS = 2.0
@@ -29,9 +28,7 @@ def check_possible(session: NodeSession) -> None:
     if not loss and not left_to_user(session):
         loss = reboot_policy.would_lose(snapshot, session.settings)
     if loss:
-        raise (
-            Skipped(loss.cause, loss.evidence, loss.next_step) if loss.cause == "busy" else Refused.over(loss)
-        )
+        raise Skipped("busy", loss.evidence, loss.next_step) if loss.cause == "busy" else Refused.over(loss)
 
 
 def reboot(session: NodeSession) -> bool:

@@ -7,7 +7,7 @@ from remediate.boot.chains import chain_of
 from remediate.engine import drain, reboot, trial_boot
 from remediate.engine.session import NodeSession
 from remediate.fixes.base import Change
-from remediate.model.journal import JournalEntry, NewEntry, Notes
+from remediate.model import JournalEntry, NewEntry, Notes
 from remediate.planning.progress import Candidate, Progress
 from remediate.planning.trial import TrialStatus, trial_status
 
@@ -54,9 +54,7 @@ class Reconciler:
     def needed_trial(self) -> str | None:
         """Return the id of the trial that the candidate needs, if it needs one."""
         progress = self.progress
-        permanent = any(
-            entry.arguments for entry in self.provisional() if entry.fix == progress.arguments_fix
-        )
+        permanent = any(each.arguments for each in self.provisional() if each.fix == progress.arguments_fix)
         return progress.trial_id(progress.arguments) if progress.arguments and not permanent else None
 
     def reconcile(self) -> bool:
@@ -83,9 +81,7 @@ class Reconciler:
             if entry.trial:
                 is_wanted = entry.trial == self.needed_trial()
             else:
-                is_wanted = (
-                    entry.fix == self.progress.arguments_fix if entry.arguments else entry.fix in wanted
-                )
+                is_wanted = entry.fix in ({self.progress.arguments_fix} if entry.arguments else wanted)
             if entry.state != "provisional" or not is_wanted:
                 self._undo(entry)
 
@@ -142,9 +138,8 @@ class Reconciler:
             case TrialStatus.WENT_DOWN:  # a crash under test and a power cut look alike
                 raise CandidateFailed(f"the node went down in its trial boot, and {FELL_BACK}", False)
             case TrialStatus.DID_NOT_COME_UP:
-                raise CandidateFailed(
-                    f"the trial boot did not come up, and the node {FELL_BACK}", self._watched
-                )
+                reason = f"the trial boot did not come up, and the node {FELL_BACK}"
+                raise CandidateFailed(reason, conclusive=self._watched)
             case TrialStatus.PASSED_BY:
                 self._save_candidate(misses=candidate.misses + 1)
             case TrialStatus.INTERRUPTED:

@@ -2,9 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from remediate.model.findings import Finding
-from remediate.model.journal import Attempt, JournalEntry
-from remediate.model.verification import Verification
+from remediate.model import Attempt, Finding, JournalEntry, Verification
 from remediate.planning.plan import PlannedChange
 from remediate.report.model import Outcome
 

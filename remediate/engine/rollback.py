@@ -5,9 +5,8 @@ from collections.abc import Iterable
 from remediate.engine import drain, reboot
 from remediate.engine.agent_client import NodeError
 from remediate.engine.session import NodeSession
-from remediate.model.findings import Finding, Refused
+from remediate.model import Finding, Refused, Snapshot
 from remediate.model.journal import JournalEntry, JournalOverview, Notes, RollbackNote
-from remediate.model.snapshot import Snapshot
 from remediate.planning.plan import PlannedChange
 
 ORIGINAL, LAST = "original", "last"
@@ -25,9 +24,8 @@ def resolve(target: str, fleet: Iterable[JournalOverview]) -> str | None:
     runs = set().union(*map(runs_in, journals))
     if target == LAST:
         return max(runs, default=None)
-    if target != ORIGINAL and target not in runs | {
-        entry.id for journal in journals for entry in journal.changes
-    }:
+    changes = {entry.id for journal in journals for entry in journal.changes}
+    if target not in {ORIGINAL, *runs, *changes}:
         raise Refused(
             "bad-setting",
             f"p2p_rollback_to={target!r} is not `last`, `original`, or an id in any node's journal",
@@ -67,13 +65,12 @@ def find_work(session: NodeSession, target: str | None) -> bool:
     snapshot = session.view.snapshot()
     if snapshot.journal.damage:
         raise NodeError("journal-damaged", snapshot.journal.damage)
-    return bool(
-        selected(snapshot, target) or _stops_repair(snapshot, target) or snapshot.rollback_owes_reboot
-    )
+    undoes_something = bool(selected(snapshot, target)) or _stops_repair(snapshot, target)
+    return undoes_something or snapshot.rollback_owes_reboot
 
 
 def roll_back(session: NodeSession, target: str | None) -> None:
-    with drain.taking_turn(session, "rollback") as turn:
+    with drain.taking_turn(session, "rolled_back") as turn:
         snapshot = session.view.snapshot()
         entries = selected(snapshot, target)
         needs_boot = snapshot.in_trial_of_repair or any(map(snapshot.booted_with, entries))
@@ -106,10 +103,9 @@ def _note_arguments_that_stay(session: NodeSession, entries: list[JournalEntry])
         remaining = [arg for arg in snapshot.booted if arg in ours]
         if remaining:
             session.result.add_findings(
-                Finding(
-                    cause="set-elsewhere",
-                    evidence=f"the node still boots with {' '.join(remaining)}: someone else has set it too",
-                    next_step="Remove it from the boot loader's settings if it is not wanted.",
-                    severity="note",
+                Finding.note(
+                    "set-elsewhere",
+                    f"the node still boots with {' '.join(remaining)}: someone else has set it too",
+                    "Remove it from the boot loader's settings if it is not wanted.",
                 )
             )

@@ -12,7 +12,7 @@ from typing import Literal
 from gevent.event import Event
 
 from remediate.engine.agent_client import NodeError
-from remediate.model.findings import Refused, Skipped
+from remediate.model import Refused, Skipped
 from remediate.planning.search import Fixes
 from remediate.util.text import listed
 
@@ -99,9 +99,8 @@ class Rollout:
         self._down.add(name)
         self._staying_down.add(name)
         if len(self._staying_down) >= self.max_down:
-            self._halt(
-                f"as many nodes are down as p2p_max_down allows ({listed(sorted(self._staying_down), 5)})"
-            )
+            names = listed(sorted(self._staying_down), 5)
+            self._halt(f"as many nodes are down as p2p_max_down allows ({names})")
 
     def is_back(self, name: str) -> None:
         self._staying_down.discard(name)
@@ -128,9 +127,8 @@ class Rollout:
             if canary and turn.verdict == "lost":
                 self._halt(f"the canary {name} did not come back")
             elif len(self.failed) >= self.failure_budget:
-                self._halt(
-                    f"the failure budget of {self.failure_budget} is spent ({listed(sorted(self.failed), 5)})"
-                )
+                names = listed(sorted(self.failed), 5)
+                self._halt(f"the failure budget of {self.failure_budget} is spent ({names})")
         if turn.verdict == "lost":
             self.stays_down(name)
 

@@ -14,9 +14,8 @@ from remediate.agent.system import System
 def new_run_id() -> str:
     """Make an id that sorts by time."""
     now = time.time()
-    return (
-        f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime(now))}-{int(now % 1 * 1000):03}{secrets.token_hex(1)}"
-    )
+    second = time.strftime("%Y%m%d-%H%M%S", time.gmtime(now))
+    return f"{second}-{int(now % 1 * 1000):03}{secrets.token_hex(1)}"
 
 
 def boot_id() -> str | None:

@@ -12,7 +12,7 @@ from abc import ABC, abstractmethod
 from remediate.agent.system import SAFE_PATH
 from remediate.engine.agent_client import AgentClient, CommandResult, NodeError
 from remediate.engine.session import NodeSession
-from remediate.model.settings import Settings
+from remediate.model import Settings
 
 REASON = "remediate: checking GPU peer-to-peer"
 SLURMS_OWN_REASONS = ("Node unexpectedly rebooted", "Not responding")
@@ -89,9 +89,8 @@ class Slurm(Scheduler):
 
     def jobs(self) -> list[str]:
         states = "--states=RUNNING,COMPLETING,CONFIGURING,SUSPENDED,STOPPED"
-        return self._run(
-            "squeue", "--all", "--noheader", f"--nodelist={self.name}", states, "--format=%i"
-        ).split()
+        options = ["--all", "--noheader", f"--nodelist={self.name}", states, "--format=%i"]
+        return self._run("squeue", *options).split()
 
     def _ask(self, *argv: str) -> CommandResult:
         return self.client.run_command(argv, 60, {"PATH": SLURM_PATH})
@@ -99,9 +98,8 @@ class Slurm(Scheduler):
     def _run(self, *argv: str) -> str:
         done = self._ask(*argv)
         if done.status != 0:
-            raise NodeError(
-                "drain", f"`{' '.join(argv[:3])}` failed: {(done.stderr or done.stdout).strip()[-300:]}"
-            )
+            said = (done.stderr or done.stdout).strip()[-300:]
+            raise NodeError("drain", f"`{' '.join(argv[:3])}` failed: {said}")
         return done.stdout
 
 

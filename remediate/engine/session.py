@@ -11,11 +11,18 @@ from remediate.engine.result import NodeResult
 from remediate.engine.rollout import Rollout
 from remediate.engine.view import NodeView
 from remediate.fixes import install_torch
-from remediate.model.findings import Cause, Finding, Refused, Skipped
-from remediate.model.journal import JournalEntry, NewEntry, Notes
-from remediate.model.settings import Settings
-from remediate.model.steps import Step
-from remediate.model.verification import Verification
+from remediate.model import (
+    Cause,
+    Finding,
+    JournalEntry,
+    NewEntry,
+    Notes,
+    Refused,
+    Settings,
+    Skipped,
+    Step,
+    Verification,
+)
 from remediate.report.model import Outcome
 
 OUTCOMES: dict[Cause, Outcome] = {"unreachable": "unreachable", "locked": "skipped", "drain": "skipped"}
@@ -88,7 +95,7 @@ class NodeSession:
         except Exception as error:
             self.view.update_verification(None)
             evidence = f"{type(error).__name__}: {error}"[:600]
-            bug = Finding(cause="internal-error", evidence=evidence, next_step="Report this as a bug.")
+            bug = Finding.fault("internal-error", evidence, "Report this as a bug.")
             self.stop("refused", bug)
 
     @contextlib.contextmanager

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from remediate.engine.baseline import traits
 from remediate.engine.session import NodeSession
-from remediate.model.findings import Finding
+from remediate.model import Finding
 
 SLOWER_THAN_SIBLINGS = 0.75
 ADVICE = "Bring it in line, unless it is meant to differ."
@@ -18,9 +18,8 @@ def sibling_differences(sessions: Sequence[NodeSession]) -> Iterator[tuple[NodeS
         snapshot, ids = session.view.last, session.settings.gpu_ids
         if snapshot and session.result.outcome != "unreachable":
             models = frozenset(gpu.id for gpu in snapshot.gpus(ids))
-            families[snapshot.board.title, snapshot.cpu.model, models].append(
-                (session, traits(snapshot, ids))
-            )
+            kind = snapshot.board.title, snapshot.cpu.model, models
+            families[kind].append((session, traits(snapshot, ids)))
     for family in families.values():
         values: dict[str, Counter[str]] = defaultdict(Counter)
         for _, own in family:
@@ -55,4 +54,4 @@ def _odd_traits(own: dict[str, str], values: dict[str, Counter[str]], family: in
 
 
 def _difference(evidence: str) -> Finding:
-    return Finding(cause="differs-from-siblings", evidence=evidence, next_step=ADVICE, severity="warning")
+    return Finding.warning("differs-from-siblings", evidence, ADVICE)

@@ -9,10 +9,9 @@ from remediate.engine.agent_client import NodeError, RebootTimeout, Unreachable
 from remediate.engine.reconcile import CandidateFailed, Reconciler
 from remediate.engine.session import NodeSession
 from remediate.fixes.base import Change
-from remediate.model.findings import Refused, Skipped
+from remediate.model import Refused, Skipped, Verification
 from remediate.model.journal import Attempt, ExhaustedNote, Notes
 from remediate.model.readback import GroupsSplit
-from remediate.model.verification import Verification
 from remediate.planning import conclusions, verify_policy
 from remediate.planning.progress import Candidate, Progress
 from remediate.planning.search import Move

@@ -5,11 +5,7 @@ from remediate.boot.base import BootChain, Trial
 from remediate.boot.chains import chain_of, editable_chain
 from remediate.engine import reboot
 from remediate.engine.session import NodeSession
-from remediate.model import cmdline
-from remediate.model.cmdline import BootArguments
-from remediate.model.findings import Refused
-from remediate.model.journal import NewEntry
-from remediate.model.snapshot import Snapshot
+from remediate.model import BootArguments, NewEntry, Refused, Snapshot, cmdline
 from remediate.planning.plan import usable_chain
 from remediate.planning.progress import Progress
 from remediate.planning.trial import source_digest
@@ -31,9 +27,8 @@ def stage(session: NodeSession, run: str, trial_id: str, arguments: BootArgument
     )
     plan = chain.trial(trial, _render(session, chain, arguments))
     if len(cmdline.join(plan.args + trial.guard_args)) > LONGEST_LINE:
-        raise Refused(
-            "boot-settings", "the kernel would cut a command line this long short", "Remove some arguments."
-        )
+        evidence = "the kernel would cut a command line this long short"
+        raise Refused("boot-settings", evidence, "Remove some arguments.")
     entry = NewEntry(
         run=run,
         fix="trial",
@@ -42,9 +37,8 @@ def stage(session: NodeSession, run: str, trial_id: str, arguments: BootArgument
         waits_in_boot=snapshot.boot_id,
         basis=source_digest(chain),
     )
-    session.apply(
-        entry, (*guard.guard_files(snapshot, trial_id, settings.guard_timeout, plan.disarm), *plan.steps)
-    )
+    guard_files = guard.guard_files(snapshot, trial_id, settings.guard_timeout, plan.disarm)
+    session.apply(entry, (*guard_files, *plan.steps))
 
 
 def _render(session: NodeSession, chain: BootChain, arguments: BootArguments) -> str:

@@ -3,9 +3,8 @@
 import time
 from collections.abc import Callable
 
+from remediate.model import Snapshot, Verification
 from remediate.model.journal import JournalOverview
-from remediate.model.snapshot import Snapshot
-from remediate.model.verification import Verification
 
 RECENT_SECONDS = 10
 

@@ -5,12 +5,9 @@ from dataclasses import dataclass
 from remediate.boot.chains import configured_args
 from remediate.fixes.base import Change, Fix, FixContext
 from remediate.fixes.iommu import refuse_in_guest
-from remediate.model import acs_topology, cmdline
-from remediate.model.cmdline import Args, BootArguments
-from remediate.model.findings import Finding, Refused
+from remediate.model import Args, BootArguments, Finding, Refused, Snapshot, acs_topology, cmdline
 from remediate.model.pci import ACS_ISOLATION, ACS_REDIRECT, PciDevice, addresses
 from remediate.model.readback import RedirectCleared
-from remediate.model.snapshot import Snapshot
 
 SETTING = {"switch": "switches", "root": "direct"}
 
@@ -33,13 +30,8 @@ class AcsDirect(Fix):
             return None
         tree = snapshot.tree
         _refuse_if_passed_through(snapshot, ports)
-        overruled = [
-            p
-            for p in ports
-            if acs_topology.is_listed(
-                tree, p, acs_topology.listed_ports(configured, acs_topology.EXACT_OPTION)
-            )
-        ]
+        exact = acs_topology.listed_ports(configured, acs_topology.EXACT_OPTION)
+        overruled = [port for port in ports if acs_topology.is_listed(tree, port, exact)]
         if overruled:
             raise Refused(
                 "acs",
@@ -65,9 +57,7 @@ class AcsDirect(Fix):
             ),
             cost="isolation",
             notes=(loss, *_merges(snapshot, ports)),
-            cures=Finding(
-                cause="acs", evidence=f"ACS redirected traffic between the GPUs at {addresses(ports)}"
-            ),
+            cures=Finding.fault("acs", f"ACS redirected traffic between the GPUs at {addresses(ports)}"),
             replaces=("acs-switch",) if self.scope == "root" else (),
         )
 
@@ -95,9 +85,8 @@ def _will_redirect_again(snapshot: Snapshot, port: PciDevice, configured: Args) 
     """Whether a port was cleared only at run time, as with setpci, and so redirects after a reboot."""
     if not (snapshot.iommu.units and port.acs and port.acs.capability & ACS_ISOLATION & ACS_REDIRECT):
         return False
-    listed = acs_topology.listed_ports(configured) + acs_topology.listed_ports(
-        configured, acs_topology.EXACT_OPTION
-    )
+    listed = acs_topology.listed_ports(configured)
+    listed += acs_topology.listed_ports(configured, acs_topology.EXACT_OPTION)
     return not acs_topology.is_listed(snapshot.tree, port, listed)
 
 
@@ -121,19 +110,14 @@ def _edit(configured: Args, paths: list[str]) -> BootArguments:
         for arg in cmdline.for_kernel(configured)
         if cmdline.key(arg) == "pci" and acs_topology.OPTION in arg
     )
-    others = [
-        option
-        for arg in replaced
-        for option in arg[4:].split(",")
-        if not option.startswith(acs_topology.OPTION)
-    ]
+    options = [option for old in replaced for option in old.removeprefix("pci=").split(",")]
+    others = [option for option in options if not option.startswith(acs_topology.OPTION)]
     merged = ";".join(dict.fromkeys(acs_topology.listed_ports(configured) + paths))
     arg = "pci=" + ",".join([*dict.fromkeys(others), acs_topology.OPTION + merged])
     return BootArguments(add=(arg,), remove=tuple(old for old in replaced if old != arg))
 
 
 def _merges(snapshot: Snapshot, ports: list[PciDevice]) -> list[str]:
-    grown = acs_topology.predicted_groups(snapshot.tree, ports) - acs_topology.predicted_groups(
-        snapshot.tree, []
-    )
+    today = acs_topology.predicted_groups(snapshot.tree, [])
+    grown = acs_topology.predicted_groups(snapshot.tree, ports) - today
     return sorted(f"One IOMMU group will hold {', '.join(sorted(group))}." for group in grown)

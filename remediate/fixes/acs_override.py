@@ -4,9 +4,7 @@ from dataclasses import dataclass
 
 from remediate.boot.chains import configured_args
 from remediate.fixes.base import Change, Fix, FixContext
-from remediate.model import acs_topology, cmdline
-from remediate.model.cmdline import BootArguments
-from remediate.model.findings import Refused
+from remediate.model import BootArguments, Refused, acs_topology, cmdline
 from remediate.model.readback import GroupsSplit
 
 KEY = "pcie_acs_override"
@@ -33,9 +31,8 @@ class AcsOverride(Fix):
             )
         others = tuple(other for other in configured if cmdline.key(other) == KEY and other != arg)
         # A new value may split the same groups as the old one, but only on a kernel that honoured that.
-        already_split = cmdline.values(snapshot.booted, KEY) and acs_topology.shows_pretended_isolation(
-            snapshot.tree
-        )
+        has_old_value = cmdline.values(snapshot.booted, KEY)
+        already_split = has_old_value and acs_topology.shows_pretended_isolation(snapshot.tree)
         return Change(
             fix="acs-override",
             summary=f"split IOMMU groups with {arg}",

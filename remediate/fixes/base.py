@@ -5,13 +5,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from remediate.agent.protocol import InterpreterRequest, SwapRequest
-from remediate.model.cmdline import BootArguments
-from remediate.model.findings import Finding
+from remediate.model import BootArguments, Finding, Record, Settings, Snapshot, Step
 from remediate.model.readback import Readback
-from remediate.model.record import Record
-from remediate.model.settings import Settings
-from remediate.model.snapshot import Snapshot
-from remediate.model.steps import Step
 from remediate.model.verification import BROKEN, Interpreter, Verification
 from remediate.packages.swap_plan import SwapPlan
 
@@ -59,9 +54,8 @@ class FixContext:
     @property
     def p2p_may_be_at_fault(self) -> bool:
         """Whether there are pairs of GPUs, and the driver does not already keep the broken ones off P2P."""
-        broken = (
-            [pair for pair in self.verification.pairs if pair.status in BROKEN] if self.verification else []
-        )
+        pairs = self.verification.pairs if self.verification else ()
+        broken = [pair for pair in pairs if pair.status in BROKEN]
         staged = bool(broken) and all(pair.p2p is False for pair in broken)
         return len(self.snapshot.host_gpus(self.settings.gpu_ids)) > 1 and not staged
 

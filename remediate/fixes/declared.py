@@ -9,7 +9,7 @@ from remediate.fixes.install_torch import VerifierEnvironment
 from remediate.fixes.iommu import IommuPassthrough
 from remediate.fixes.kernel_args import KernelArguments
 from remediate.fixes.nccl import BestNcclProfile, NcclProfile
-from remediate.model.settings import Settings
+from remediate.model import Settings
 
 Fixes = tuple[Fix, ...]
 # The deploy files spell it out, so that their readers see it and can reorder it.

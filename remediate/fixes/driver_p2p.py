@@ -6,9 +6,7 @@ from remediate.boot.chains import configured_args
 from remediate.diagnosis import drivers, firmware
 from remediate.fixes.base import Change, Fix, FixContext
 from remediate.fixes.iommu import refuse_in_guest
-from remediate.model import cmdline
-from remediate.model.cmdline import BootArguments
-from remediate.model.findings import Refused
+from remediate.model import BootArguments, Refused, cmdline
 from remediate.model.readback import DriverOption
 
 KEY, P2P_OFF = "nvidia.NVreg_RegistryDwords", "ForceP2P=0"
@@ -18,9 +16,8 @@ KEY, P2P_OFF = "nvidia.NVreg_RegistryDwords", "ForceP2P=0"
 class DriverP2POff(Fix):
     def propose(self, context: FixContext) -> Change | None:
         snapshot = context.snapshot
-        loaded = [
-            entry.strip() for entry in (snapshot.driver.registry_dwords or "").split(";") if entry.strip()
-        ]
+        dwords = (snapshot.driver.registry_dwords or "").split(";")
+        loaded = [entry.strip() for entry in dwords if entry.strip()]
         if not snapshot.driver.loaded or not context.p2p_may_be_at_fault or P2P_OFF in loaded:
             return None
         refuse_in_guest(snapshot)
@@ -34,17 +31,13 @@ class DriverP2POff(Fix):
         # The argument overrides modprobe.d's value whole, so it carries the other keys along.
         entries = [entry for entry in loaded if not entry.startswith("ForceP2P=")] + [P2P_OFF]
         arg = f"{KEY}={';'.join(entries)}"
+        replaced = tuple(old for old in configured_args(snapshot) if cmdline.key(old) == KEY and old != arg)
         ids = context.settings.gpu_ids
         suspect = drivers.known_false_p2p(snapshot, ids) or firmware.bar_too_small(snapshot, context.settings)
         return Change(
             fix="driver-p2p-off",
             summary="turn PCIe peer-to-peer off in the driver",
-            arguments=BootArguments(
-                add=(arg,),
-                remove=tuple(
-                    arg for arg in configured_args(snapshot) if cmdline.key(arg) == KEY and arg != arg
-                ),
-            ),
+            arguments=BootArguments(add=(arg,), remove=replaced),
             readbacks=(DriverOption(registry_dword=P2P_OFF),),
             cost="bandwidth",
             notes=("A workaround: copies between GPUs then go through host memory. NVLink is not affected.",),

@@ -9,10 +9,8 @@ from remediate.agent.protocol import SwapRequest
 from remediate.boot.chains import next_boot
 from remediate.diagnosis import drivers
 from remediate.fixes.base import Change, Fix, FixContext, Query
-from remediate.model.findings import Finding, Refused
+from remediate.model import Finding, Refused, Settings, Snapshot
 from remediate.model.readback import DriverVersion
-from remediate.model.settings import Settings
-from remediate.model.snapshot import Snapshot
 from remediate.model.steps import Packages, Step
 from remediate.packages.swap_plan import PackageRequest, SwapPlan, names, unfinished
 from remediate.packages.versionlock import Locks
@@ -47,7 +45,7 @@ class DriverPinned(Fix):
             lock_plugin=_lacks_plugin(snapshot),
             open_modules=all(gpu.id >= FIRST_WITH_OPEN_MODULES for gpu in snapshot.gpus()),
             nvswitch=any(
-                d.id.startswith("10de:") and d.class_code.startswith(NVSWITCH_CLASS) for d in snapshot.devices
+                d.id[:5] == "10de:" and d.class_code[:4] == NVSWITCH_CLASS for d in snapshot.devices
             ),
         )
 
@@ -59,15 +57,11 @@ class DriverPinned(Fix):
         self._refuse_unmanageable(snapshot, parts)
         swap, swap_plan = self._needs_swap(snapshot), SwapPlan()
         if self.query(snapshot, context.settings):
-            if not isinstance(
-                context.query_result, SwapPlan
-            ):  # an audit, which only asks whether there is work
+            # An audit has no result, as it only asks whether there is work.
+            if not isinstance(context.query_result, SwapPlan):
                 current = naming.driver_release(parts) or "none"
-                summary = (
-                    f"install driver {self.driver} in place of {current}"
-                    if swap
-                    else f"hold driver {current}"
-                )
+                install = f"install driver {self.driver} in place of {current}"
+                summary = install if swap else f"hold driver {current}"
                 return Change(fix=FIX, summary=summary, steps_need_boot=swap)
             swap_plan = context.query_result
             swap_plan.approve(self.driver if swap else None, state)
@@ -84,10 +78,8 @@ class DriverPinned(Fix):
 
     def _needs_swap(self, snapshot: Snapshot) -> bool:
         installed = snapshot.packages.installed
-        return self.driver != "hold" and (
-            not naming.satisfies(naming.driver_release(installed), self.driver)
-            or bool(naming.out_of_step(installed))
-        )
+        is_other = not naming.satisfies(naming.driver_release(installed), self.driver)
+        return self.driver != "hold" and (is_other or bool(naming.out_of_step(installed)))
 
     def _refuse_unmanageable(self, snapshot: Snapshot, parts: list[Package]) -> None:
         state, release = snapshot.packages, naming.driver_release(parts)
@@ -154,9 +146,8 @@ def _change(snapshot: Snapshot, swap_plan: SwapPlan, release: str, reboot: bool)
     steps: list[Step] = [Packages(summary=summary or "keep the holds", order=request.model_dump(mode="json"))]
     if state.lock_file:
         # dnf 5 always heeds its locks. dnf 4 is told not to, and its plugin's package brings the file.
-        steps.insert(
-            0 if state.manager == "dnf5" else 1, Locks(state.lock_file).holding(after, released=before)
-        )
+        locks = Locks(state.lock_file).holding(after, released=before)
+        steps.insert(0 if state.manager == "dnf5" else 1, locks)
     current = naming.driver_release(before)
     if not reboot:
         title = f"hold driver {release}"
@@ -167,11 +158,8 @@ def _change(snapshot: Snapshot, swap_plan: SwapPlan, release: str, reboot: bool)
     else:
         title = f"load driver {release}, which is installed, and hold it"
     notes = [NO_TRIAL] if reboot else []
-    notes += (
-        [f"The old packages are kept in {KEPT}/{request.number} until a rollback."]
-        if swap_plan.remove
-        else []
-    )
+    if swap_plan.remove:
+        notes.append(f"The old packages are kept in {KEPT}/{request.number} until a rollback.")
     notes += [PREBUILT_HELD] if any(naming.PREBUILT.match(part.name) for part in after) else []
     return Change(
         fix=FIX,
@@ -185,11 +173,9 @@ def _change(snapshot: Snapshot, swap_plan: SwapPlan, release: str, reboot: bool)
 
 def _mismatch(parts: list[Package]) -> Finding:
     strays, release = naming.out_of_step(parts), naming.driver_release(parts)
-    return Finding(
-        cause="fabric-manager"
-        if all(naming.FABRIC.match(stray.name) for stray in strays)
-        else "driver-mismatch",
-        evidence=f"{strays[0].name} is at {strays[0].release}, and the driver at {release}",
+    return Finding.fault(
+        "fabric-manager" if all(naming.FABRIC.match(stray.name) for stray in strays) else "driver-mismatch",
+        f"{strays[0].name} is at {strays[0].release}, and the driver at {release}",
     )
 
 

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from remediate.agent.protocol import InterpreterRequest
 from remediate.agent.verifier.installations import OWN_PREFIX
 from remediate.fixes.base import Change, Fix, FixContext, Query
-from remediate.model.settings import Settings
-from remediate.model.snapshot import Snapshot
+from remediate.model import Settings, Snapshot
 from remediate.model.steps import Run
 from remediate.model.verification import Interpreter
 
@@ -35,9 +34,8 @@ class VerifierEnvironment(Fix):
     def propose(self, context: FixContext) -> Change | None:
         settings = context.settings
         found = context.query_result if isinstance(context.query_result, Interpreter) else None
-        installed = any(
-            change.fix == "verifier" for change in context.snapshot.journal.in_state("kept", "provisional")
-        )
+        in_effect = context.snapshot.journal.in_state("kept", "provisional")
+        installed = any(change.fix == "verifier" for change in in_effect)
         if settings.python or settings.verify_command or (found and (found.cuda or installed)):
             return None
         python = f"{ENVIRONMENT}/bin/python"

@@ -6,10 +6,8 @@ from dataclasses import dataclass
 from remediate.boot.chains import configured_args, next_boot
 from remediate.diagnosis import iommu as diagnosis
 from remediate.fixes.base import Change, Fix, FixContext
-from remediate.model import cmdline, iommu_arguments
-from remediate.model.findings import Finding, Refused
+from remediate.model import Finding, Refused, Snapshot, cmdline, iommu_arguments
 from remediate.model.readback import InPassthrough
-from remediate.model.snapshot import Snapshot
 
 
 @dataclass(frozen=True)
@@ -26,13 +24,11 @@ class IommuPassthrough(Fix):
         mode = snapshot.iommu_mode(ids)
         entry = next_boot(snapshot)
         lines = (snapshot.booted, entry.args if entry else snapshot.booted, configured_args(snapshot))
-        if mode == "passthrough" and (
-            not self.declared or all(map(iommu_arguments.asks_for_passthrough, lines))
-        ):
+        set_everywhere = all(map(iommu_arguments.asks_for_passthrough, lines))
+        if mode == "passthrough" and (not self.declared or set_everywhere):
             return None
-        opposed = iommu_arguments.against_passthrough(
-            [arg for line in lines for arg in cmdline.for_kernel(line)]
-        )
+        every_arg = [arg for line in lines for arg in cmdline.for_kernel(line)]
+        opposed = iommu_arguments.against_passthrough(every_arg)
         if not self.declared and opposed:
             raise Refused.over(diagnosis.deliberate_choice(opposed, mode))
         if not self.declared and mode == "off":
@@ -90,8 +86,8 @@ def _cause(context: FixContext) -> Finding:
     faults = diagnosis.gpu_faults(context.snapshot, context.settings.gpu_ids)
     if faults:
         return diagnosis.translation_faults(faults)
-    return Finding(
-        cause="iommu-translated",
-        evidence="verification failed under IOMMU translation and passes in passthrough mode. No IOMMU fault "
+    return Finding.fault(
+        "iommu-translated",
+        "verification failed under IOMMU translation and passes in passthrough mode. No IOMMU fault "
         "had been logged, so the cause is unconfirmed: the reboot alone may have cured it",
     )

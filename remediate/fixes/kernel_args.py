@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from remediate.boot.chains import configured_args, next_boot
 from remediate.boot.guard import without_guard
 from remediate.fixes.base import Change, Fix, FixContext
-from remediate.model import cmdline
-from remediate.model.cmdline import Args, BootArguments
+from remediate.model import Args, BootArguments, cmdline
 
 
 @dataclass(frozen=True)
@@ -19,12 +18,8 @@ class KernelArguments(Fix):
         lines = (without_guard(snapshot), entry.args if entry else snapshot.booted, configured)
         keys = [cmdline.key(arg) for arg in self.words]
         # Only what we added gives way to a new value; someone else's word stays, and is overridden.
-        ours = [
-            arg
-            for change in snapshot.journal.in_state("kept")
-            if "kernel-args" in change.fix
-            for arg in change.arguments.add
-        ]
+        earlier = [change for change in snapshot.journal.in_state("kept") if "kernel-args" in change.fix]
+        ours = [arg for change in earlier for arg in change.arguments.add]
         outdated = tuple(
             arg
             for arg in dict.fromkeys(ours)

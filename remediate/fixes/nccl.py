@@ -5,17 +5,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from remediate.fixes.base import Change, Fix, FixContext, Option
-from remediate.model.findings import Finding, Refused, Severity
+from remediate.model import Finding, Refused, Severity
 from remediate.nccl import conf, profiles
 from remediate.nccl.managed import CONF, ENV_FILE, Managed, without_ours
 
 ONLY_NCCL = "A workaround for NCCL alone: Tensor.to() and nn.DataParallel still copy between GPUs directly."
 CONTAINERS = f"Containers read their own nccl.conf: start them with --env-file {ENV_FILE}."
-SIDESTEPPED = Finding(
-    cause="unknown",
-    evidence="NCCL failed while direct copies were intact; the profile avoids the failure, not its cause",
-    next_step="Follow up any other finding, or try another driver, NCCL release or BIOS.",
-    severity="warning",
+SIDESTEPPED = Finding.warning(
+    "unknown",
+    "NCCL failed while direct copies were intact; the profile avoids the failure, not its cause",
+    "Follow up any other finding, or try another driver, NCCL release or BIOS.",
 )
 
 
@@ -100,11 +99,8 @@ def _forbidden(what: str, severity: Severity) -> Refused:
 
 def _displaced(context: FixContext, wanted: Managed) -> list[str]:
     others = conf.variables(without_ours(context.snapshot.nccl.files.get(CONF, "")))
-    return [
-        f"{name}={value} stays in {CONF}, but no longer counts."
-        for name, value in others.items()
-        if wanted.variables.get(name, value) != value
-    ]
+    overridden = [name for name, value in others.items() if wanted.variables.get(name, value) != value]
+    return [f"{name}={others[name]} stays in {CONF}, but no longer counts." for name in overridden]
 
 
 @contextlib.contextmanager

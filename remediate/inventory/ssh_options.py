@@ -45,9 +45,8 @@ def parse(arguments: str) -> dict[str, str]:
         raise ValueError("has a word that is not an option")
     options: dict[str, str] = {}
     for flag, value in flags:
-        setting = {"-o": value, "-A": "forwardagent yes"}.get(
-            flag
-        ) or f"{FLAGS.get(flag, 'unused')} {value or 1}"
+        spelled_out = {"-o": value, "-A": "forwardagent yes"}.get(flag)
+        setting = spelled_out or f"{FLAGS.get(flag, 'unused')} {value or 1}"
         match = re.fullmatch(r"\s*(\w+)(?:\s*=\s*|\s+)(\S.*)", setting)
         if not match or not setting.isprintable():
             raise ValueError("has an option that is not Name=value")

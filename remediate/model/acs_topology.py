@@ -34,11 +34,8 @@ def predicted_groups(tree: PciTree, cleared: Sequence[PciDevice]) -> set[frozens
     """The kernel's groups once these ports stop isolating. Starts from today's, so its quirks carry over."""
     groups = {frozenset(device.address for device in members) for members in tree.groups().values()}
     for port in cleared:
-        siblings = [
-            d
-            for d in tree.devices.values()
-            if d.slot == port.slot and (d in cleared or _shares_group(tree, d))
-        ]
+        in_slot = [device for device in tree.devices.values() if device.slot == port.slot]
+        siblings = [device for device in in_slot if device in cleared or _shares_group(tree, device)]
         joined = {device.address for root in siblings for device in (root, *tree.below(root))}
         touched = {group for group in groups if group & joined}
         if touched:
@@ -51,9 +48,8 @@ def _shares_group(tree: PciTree, function: PciDevice) -> bool:
     if function.acs:
         return not function.acs.isolates
     # Without the capability it fails, unless a vendor quirk vouches for it: today's groups show that.
-    relatives = tree.below(function) or [
-        d for d in tree.devices.values() if d.slot == function.slot and d != function and not d.acs
-    ]
+    others = [d for d in tree.devices.values() if d.slot == function.slot and d != function and not d.acs]
+    relatives = tree.below(function) or others
     return not relatives or any(device.iommu_group == function.iommu_group for device in relatives)
 
 
@@ -72,9 +68,8 @@ def shows_pretended_isolation(tree: PciTree) -> bool:
         if not device.acs_known or (device.acs and device.acs.isolates):
             continue
         joined = tree.children(device) if device.port in ("root", "downstream") else []
-        joined = joined + [
-            d for d in tree.devices.values() if d.slot == device.slot and d.acs_known and not d.acs
-        ]
+        in_slot = [d for d in tree.devices.values() if d.slot == device.slot and d.acs_known and not d.acs]
+        joined = joined + in_slot
         if any(other.iommu_group != device.iommu_group for other in joined):
             return True
     return False
@@ -96,9 +91,8 @@ def _names(tree: PciTree, port: PciDevice, entry: str) -> bool:
     if entry.startswith("pci:"):
         # Zero matches anything. Subsystem ids are not known, so an entry that needs them does not count.
         wanted, own = _numbers(entry[4:]), [*_numbers(port.id), 0, 0]
-        return len(wanted) in (2, 4) and all(
-            number in (0, mine) for number, mine in zip(wanted, own, strict=False)
-        )
+        matches = all(number in (0, mine) for number, mine in zip(wanted, own, strict=False))
+        return len(wanted) in (2, 4) and matches
     first, *hops = map(_numbers, entry.split("/"))
     chain = [_numbers(device.address) for device in (*tree.above(port), port)][-1 - len(hops) :]
     return chain[0] == [0, *first][-4:] and [address[2:] for address in chain[1:]] == hops

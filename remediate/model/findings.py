@@ -19,9 +19,22 @@ class Finding(Record):
     cause: Cause
     evidence: str
     next_step: str = ""
-    # A fault was seen, or is certain from the state; a warning is a suspect or a risk.
     severity: Severity = "fault"
     cured: bool = False
+
+    @classmethod
+    def fault(cls, cause: Cause, evidence: str, next_step: str = "") -> "Finding":
+        """Something that was seen, or is certain from the node's state."""
+        return cls(cause=cause, evidence=evidence, next_step=next_step)
+
+    @classmethod
+    def warning(cls, cause: Cause, evidence: str, next_step: str = "") -> "Finding":
+        """A suspect or a risk."""
+        return cls(cause=cause, evidence=evidence, next_step=next_step, severity="warning")
+
+    @classmethod
+    def note(cls, cause: Cause, evidence: str, next_step: str = "") -> "Finding":
+        return cls(cause=cause, evidence=evidence, next_step=next_step, severity="note")
 
 
 def gravest_first(findings: Iterable[Finding]) -> list[Finding]:
@@ -45,4 +58,4 @@ class Skipped(Exception):
 
     def __init__(self, cause: Cause, evidence: str, next_step: str) -> None:
         super().__init__(evidence)
-        self.finding = Finding(cause=cause, evidence=evidence, next_step=next_step, severity="warning")
+        self.finding = Finding.warning(cause, evidence, next_step)

@@ -48,9 +48,8 @@ def passthrough_edit(cpu_vendor: str, args: Sequence[str]) -> BootArguments:
         if dropped and rest:
             add.append(f"{cmdline.key(arg)}={','.join(rest)}")
     staying = [arg for arg in args if arg not in opposed] + add
-    if cpu_vendor == "intel" and not any(
-        "on" in v.split(",") for v in cmdline.values(staying, "intel_iommu")
-    ):
+    intel_is_on = any("on" in value.split(",") for value in cmdline.values(staying, "intel_iommu"))
+    if cpu_vendor == "intel" and not intel_is_on:
         add.append("intel_iommu=on")
     add.append(f"{PASSTHROUGH_KEY}=1" if cpu_vendor == "arm" else "iommu=pt")
     return BootArguments(add=tuple(add), remove=opposed)

@@ -184,9 +184,8 @@ class Settings(BaseModel):
     @field_validator("gpu_ids")
     @classmethod
     def _gpu_ids(cls, value: tuple[str, ...]) -> tuple[str, ...]:
-        ids = [
-            re.sub(r"^0000(?=[0-9a-f]{4}:)", "", item.lower()) for item in value
-        ]  # as nvidia-smi prints them
+        # nvidia-smi prints a domain of eight digits, and lspci none.
+        ids = [re.sub(r"^0000(?=[0-9a-f]{4}:)", "", item.lower()) for item in value]
         ids = [re.sub(r"^(?=[0-9a-f]{2}:)", "0000:", item) for item in ids]
         for item, normal in zip(value, ids, strict=True):
             if not GPU_ID.fullmatch(normal):

@@ -39,31 +39,28 @@ class Generate(Record):
         return f"regenerate {self.path} with {self.argv[0]}"
 
 
-class Run(Record):
+class Command(Record):
+    argv: tuple[str, ...]
+    env: dict[str, str] = {}
+    timeout: float = 600
+
+    def describe(self) -> str:
+        return f"run {' '.join(self.argv)}"
+
+
+class Run(Command):
     """Run a command. Its `undo` commands must be safe to repeat, and to run when it never finished."""
 
     kind: Literal["run"] = "run"
-    argv: tuple[str, ...]
     undo: tuple[tuple[str, ...], ...]
     # A file, and a text in it. Once that is gone, the command's effect is spent or someone else's.
     undo_while: tuple[str, str] | None = None
-    env: dict[str, str] = {}
-    timeout: float = 600
-
-    def describe(self) -> str:
-        return f"run {' '.join(self.argv)}"
 
 
-class Refresh(Record):
+class Refresh(Command):
     """Run a command that derives something from the files, and run it again once they are restored."""
 
     kind: Literal["refresh"] = "refresh"
-    argv: tuple[str, ...]
-    env: dict[str, str] = {}
-    timeout: float = 600
-
-    def describe(self) -> str:
-        return f"run {' '.join(self.argv)}"
 
 
 class Packages(Record):

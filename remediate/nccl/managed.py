@@ -6,8 +6,8 @@ Separate blocks let either change be undone without the other.
 import re
 from dataclasses import dataclass, field
 
+from remediate.model import Write
 from remediate.model.nccl_state import NcclState
-from remediate.model.steps import Write
 from remediate.nccl import conf
 from remediate.util import templates
 

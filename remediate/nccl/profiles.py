@@ -10,8 +10,7 @@ from itertools import combinations
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from remediate.model.settings import Settings
-from remediate.model.snapshot import Snapshot
+from remediate.model import Settings, Snapshot
 from remediate.nccl import conf
 from remediate.util import templates
 
@@ -135,8 +134,9 @@ def _by_name(paths: Sequence[Path]) -> dict[str, Path]:
             continue
         name = match["name"]
         if name in MODES or not re.fullmatch(r"[\w.+-]+", name, re.ASCII):
+            reserved = " or ".join(MODES)
             raise ProfileError(
-                f"{path}: name a profile with letters, digits and dashes, other than {' or '.join(MODES)}"
+                f"{path}: name a profile with letters, digits and dashes, other than {reserved}"
             )
         if name in found:
             raise ProfileError(f"{found[name]} and {path} both define the profile {name}")

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
+from remediate.model import Snapshot
 from remediate.model.record import first_mistake
-from remediate.model.snapshot import Snapshot
 from remediate.report.model import Report
 from remediate.util.user_files import decoded
 
@@ -36,9 +36,8 @@ def parse_snapshot(text: str, name: str) -> Snapshot:
     if "devices" not in data:
         raise ValueError(f"{name} is not a snapshot: it lists no devices; `remediate snapshot` writes one")
     if data.get("format", 1) != 1:
-        raise ValueError(
-            f"{name} is a snapshot of format {data['format']!r:.20}; this release reads format 1"
-        )
+        found = f"{data['format']!r:.20}"
+        raise ValueError(f"{name} is a snapshot of format {found}; this release reads format 1")
     return _validated(Snapshot, data, name, "snapshot")
 
 
@@ -87,9 +86,8 @@ def _json_object(text: str, name: str, wanted: str) -> dict[str, Any]:
     try:
         data = json.loads(text)
     except json.JSONDecodeError as error:
-        raise ValueError(
-            f"{name} is not {wanted}: its JSON breaks at line {error.lineno} ({error.msg})"
-        ) from None
+        mistake = f"its JSON breaks at line {error.lineno} ({error.msg})"
+        raise ValueError(f"{name} is not {wanted}: {mistake}") from None
     except RecursionError:
         raise ValueError(f"{name} is not {wanted}: it is nested too deeply") from None
     if not isinstance(data, dict):

@@ -5,17 +5,15 @@ from typing import NamedTuple
 from remediate.diagnosis import diagnose
 from remediate.fixes import declared
 from remediate.fixes.base import FixContext
+from remediate.model import Settings, Snapshot
 from remediate.model.findings import Finding, gravest_first
-from remediate.model.settings import Settings
-from remediate.model.snapshot import Snapshot
 from remediate.planning import plan
 
 SEE_MORE = "On the node, `sudo remediate snapshot` shows the rest, and `remediate verify` measures it."
-NEEDS_THE_NODE = Finding(
-    cause="needs-the-node",
-    evidence="a declared change to its packages cannot be planned without asking the node",
-    next_step="Run the deploy with --dry.",
-    severity="note",
+NEEDS_THE_NODE = Finding.note(
+    "needs-the-node",
+    "a declared change to its packages cannot be planned without asking the node",
+    "Run the deploy with --dry.",
 )
 
 
@@ -28,24 +26,20 @@ def plan_offline(snapshot: Snapshot, settings: Settings, from_lspci: bool) -> Of
     """Diagnose and plan. A change that the boot chain would refuse is shown, as one can make it by hand."""
     context, findings = FixContext(snapshot, settings), diagnose(snapshot, settings)
     if from_lspci:
-        findings = [
-            f.model_copy(update={"next_step": SEE_MORE}) if f.cause == "not-read" else f for f in findings
-        ]
+        see_more = {"next_step": SEE_MORE}
+        findings = [f.model_copy(update=see_more) if f.cause == "not-read" else f for f in findings]
     count = len(snapshot.host_gpus(settings.gpu_ids))
     if count < 2:
         evidence = f"peer-to-peer needs two GPUs, and the file shows {count} that the host can use"
         next_step = "Check that the file is whole; p2p_gpu_ids can select other devices."
-        findings.append(
-            Finding(cause="too-few-gpus", evidence=evidence, next_step=next_step, severity="note")
-        )
+        findings.append(Finding.note("too-few-gpus", evidence, next_step))
     wanted = [fix for fix in declared.all_of(settings) if not fix.query(snapshot, settings)]
     if len(wanted) < len(declared.all_of(settings)):
         findings.append(NEEDS_THE_NODE)
     findings += plan.propose(wanted, context, check_boot=not from_lspci).refusals
     findings += map(_if_needed, plan.propose(declared.LADDER, context, check_boot=not from_lspci).refusals)
-    certain, possible = (
-        plan.propose(fixes, context, check_boot=False) for fixes in (wanted, declared.LADDER)
-    )
+    certain = plan.propose(wanted, context, check_boot=False)
+    possible = plan.propose(declared.LADDER, context, check_boot=False)
     # That no boot chain is recognised says nothing of a node known only from lspci.
     changes = plan.in_order(certain, possible, None if from_lspci else snapshot)
     return OfflinePlan(gravest_first(dict.fromkeys(findings)), changes)

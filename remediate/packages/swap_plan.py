@@ -6,9 +6,8 @@ from remediate.agent.packages import naming
 from remediate.agent.packages.dry_run import LOCK_PLUGIN
 from remediate.agent.packages.manager import Transaction, without
 from remediate.agent.packages.naming import Package
-from remediate.model.findings import Refused
+from remediate.model import Record, Refused
 from remediate.model.package_state import Manager, PackageState
-from remediate.model.record import Record
 from remediate.packages.versionlock import Locks
 from remediate.util.text import listed
 

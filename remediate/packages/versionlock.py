@@ -6,9 +6,8 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from remediate.agent.packages.naming import Package
-from remediate.model.findings import Refused
+from remediate.model import Refused, Write
 from remediate.model.package_state import LockFile
-from remediate.model.steps import Write
 from remediate.util.templates import render
 from remediate.util.toml import tomllib
 
@@ -84,9 +83,8 @@ def _read_toml(file: LockFile) -> list[Lock]:
             raise ValueError("its packages are not written as [[packages]] tables")
         return [Lock(head), *(_table(text, tomllib.loads(text)["packages"][0]) for text in tables)]
     except (ValueError, KeyError, TypeError) as error:
-        raise Refused(
-            "package-manager", f"cannot read {file.path}: {error}", "Check it with `dnf versionlock list`."
-        ) from None
+        evidence = f"cannot read {file.path}: {error}"
+        raise Refused("package-manager", evidence, "Check it with `dnf versionlock list`.") from None
 
 
 def _table(text: str, entry: dict[str, Any]) -> Lock:

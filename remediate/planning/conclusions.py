@@ -4,11 +4,7 @@ from collections.abc import Sequence
 
 from remediate.diagnosis import diagnose
 from remediate.fixes.base import Change
-from remediate.model.findings import Finding
-from remediate.model.journal import Attempt
-from remediate.model.settings import Settings
-from remediate.model.snapshot import Snapshot
-from remediate.model.verification import Verification
+from remediate.model import Attempt, Finding, Settings, Snapshot, Verification
 from remediate.planning.progress import Progress
 
 
@@ -40,7 +36,7 @@ def after_keeping(
 def _cured(progress: Progress, remaining: Sequence[Finding]) -> list[Finding]:
     if not progress.wanted:
         evidence = f"a reboot alone cured this, so it may return: {progress.before.summary}"
-        return [Finding(cause="cleared-by-reboot", evidence=evidence)]
+        return [Finding.fault("cleared-by-reboot", evidence)]
     cured = [change.cures for change in progress.wanted if change.cures]
     accounted = {"unknown", *(finding.cause for finding in (*cured, *remaining))}
     return cured + [f for f in progress.findings if f.severity == "fault" and f.cause not in accounted]
@@ -52,11 +48,10 @@ def nothing_helped(attempts: Sequence[Attempt], declared: Sequence[Change]) -> F
         if names or attempt.fixes or attempt.fresh_boot:
             what = " + ".join([*names, *attempt.fixes]) or "a plain reboot"
             tried.append(what if attempt.verdict == "fail" else f"{what} ({attempt.detail})")
-    return Finding(
-        cause="nothing-helped",
-        evidence=f"tried and undone: {'; '.join(tried)}",
-        next_step="See the other findings. To try the same again before its next reboot, set p2p_retry=true.",
-        severity="warning",
+    return Finding.warning(
+        "nothing-helped",
+        f"tried and undone: {'; '.join(tried)}",
+        "See the other findings. To try the same again before its next reboot, set p2p_retry=true.",
     )
 
 
@@ -71,9 +66,8 @@ def _price(workarounds: Sequence[Change], result: Verification) -> Finding:
         figures.append(f"the links allow {min(links):.1f} GB/s")
     summaries = ", ".join(change.summary for change in workarounds)
     advice = [change.cures.next_step for change in workarounds if change.cures]
-    return Finding(
-        cause="workaround",
-        evidence=f"{summaries}; {', '.join(figures) or 'bandwidth was not measured'}",
-        next_step=" ".join([*advice, "Once the cause is mended, deploy/rollback.py ends the workaround."]),
-        severity="warning",
+    return Finding.warning(
+        "workaround",
+        f"{summaries}; {', '.join(figures) or 'bandwidth was not measured'}",
+        " ".join([*advice, "Once the cause is mended, deploy/rollback.py ends the workaround."]),
     )

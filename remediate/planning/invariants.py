@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-from remediate.model.record import Record
-from remediate.model.snapshot import Snapshot
+from remediate.model import Record, Snapshot
 
 
 class Invariants(Record):

@@ -7,11 +7,7 @@ from dataclasses import dataclass, replace
 from remediate.boot.base import BootChain
 from remediate.boot.chains import editable_chain
 from remediate.fixes.base import Change, Fix, FixContext, QueryResult
-from remediate.model.findings import Finding, Refused
-from remediate.model.record import Record
-from remediate.model.settings import Settings
-from remediate.model.snapshot import Snapshot
-from remediate.model.steps import Write
+from remediate.model import Finding, Record, Refused, Settings, Snapshot, Write
 
 FIX_SETTINGS = {"iommu", "acs", "nccl_profile", "nccl_env", "workarounds", "virtualization", "gpu_ids"}
 MEASURING_SETTINGS = {"checks", "verify_command", "python", "user", "allow_no_fallback"}
@@ -134,9 +130,8 @@ def describe(change: Change, snapshot: Snapshot | None, declared: bool) -> Plann
         except Refused as refusal:
             notes.append(f"{refusal.finding.evidence}. {refusal.finding.next_step}")
     if change.options:
-        actions.append(
-            f"measure {', '.join(option.name for option in change.options)}; for the fastest that passes:"
-        )
+        names = ", ".join(option.name for option in change.options)
+        actions.append(f"measure {names}; for the fastest that passes:")
         steps += change.options[0].steps
     return PlannedChange(
         fix=change.fix,

@@ -5,11 +5,8 @@ from collections.abc import Sequence
 from functools import reduce
 
 from remediate.fixes.base import Change
-from remediate.model.cmdline import BootArguments
-from remediate.model.findings import Finding
+from remediate.model import BootArguments, Finding, Record, Verification
 from remediate.model.journal import Attempt, RepairNote
-from remediate.model.record import Record
-from remediate.model.verification import Verification
 from remediate.planning.invariants import Invariants
 from remediate.planning.search import Move, Search
 

@@ -1,9 +1,7 @@
 """When a node may be rebooted. Pure."""
 
 from remediate.boot.chains import chain_of
-from remediate.model.findings import Finding, Refused
-from remediate.model.settings import Settings
-from remediate.model.snapshot import Snapshot
+from remediate.model import Finding, Refused, Settings, Snapshot
 from remediate.planning import verify_policy
 
 CONTROLLER = "the controller's own machine"
@@ -13,17 +11,17 @@ BY_HAND = "Reboot it yourself, then run the same command again."
 def would_lose(snapshot: Snapshot, settings: Settings) -> Finding | None:
     """Name the work that a reboot would destroy, if there is any."""
     if snapshot.running_vms and not settings.reboot_with_vms:
-        return Finding(
-            cause="running-vms",
-            evidence=f"a reboot would stop these VMs: {', '.join(snapshot.running_vms)}",
-            next_step="Stop or migrate them, or set p2p_reboot_with_vms=true.",
+        return Finding.fault(
+            "running-vms",
+            f"a reboot would stop these VMs: {', '.join(snapshot.running_vms)}",
+            "Stop or migrate them, or set p2p_reboot_with_vms=true.",
         )
     instances = sum(gpu.mig_instances or 0 for gpu in snapshot.nvml.gpus)
     if instances and not settings.reboot_with_mig:
-        return Finding(
-            cause="mig",
-            evidence=f"a reboot would delete {instances} MIG instances",
-            next_step="Set p2p_reboot_with_mig=true if something creates them at boot.",
+        return Finding.fault(
+            "mig",
+            f"a reboot would delete {instances} MIG instances",
+            "Set p2p_reboot_with_mig=true if something creates them at boot.",
         )
     # A job on a GPU that is not under test would die too.
     everywhere = settings.model_copy(update={"gpu_ids": ()})
@@ -44,12 +42,7 @@ def left_to_user(snapshot: Snapshot, settings: Settings, role: str | None) -> Fi
         reason = "a reboot would use up someone else's one-shot boot entry"
     else:
         return None
-    return Finding(
-        cause="reboot-pending",
-        evidence=f"a reboot is needed, and {reason}",
-        next_step=BY_HAND,
-        severity="warning",
-    )
+    return Finding.warning("reboot-pending", f"a reboot is needed, and {reason}", BY_HAND)
 
 
 def _has_foreign_one_shot(snapshot: Snapshot) -> bool:

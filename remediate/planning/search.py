@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from remediate.fixes.base import Change
-from remediate.model.journal import Attempt
+from remediate.model import Attempt
 
 Fixes = frozenset[str]
 
@@ -59,9 +59,7 @@ class Search:
         # Any rung may leave a node on which only NCCL still fails, so NCCL's rungs get a last turn.
         for rung in rungs + [rung for rung in rungs if rung.only_for_nccl]:
             if rung.only_for_nccl:
-                bases = [
-                    f for f, attempt in self.latest.items() if attempt.only_nccl_fails and rung.fix not in f
-                ]
+                bases = [f for f, tried in self.latest.items() if tried.only_nccl_fails and rung.fix not in f]
                 yield from ((rung, base | {rung.fix}) for base in sorted(bases, key=self._invasiveness))
                 continue
             stacked = stack.difference(rung.replaces) | {rung.fix}

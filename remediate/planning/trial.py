@@ -4,7 +4,7 @@ import hashlib
 from enum import Enum, auto
 
 from remediate.boot.base import BootChain
-from remediate.model.journal import JournalEntry
+from remediate.model import JournalEntry
 from remediate.planning.progress import Candidate
 
 MISSES_ALLOWED = 1

@@ -1,11 +1,8 @@
 """Whether a node can be tested now, and what to ask of the verifier. Pure."""
 
 from remediate.agent.protocol import Gpu, VerifyRequest
-from remediate.model.findings import Finding
-from remediate.model.pci import PciDevice
-from remediate.model.settings import Settings
+from remediate.model import Finding, PciDevice, Settings, Verification
 from remediate.model.snapshot import NvmlGpu, Snapshot
-from remediate.model.verification import Verification
 from remediate.util.text import listed
 
 
@@ -17,21 +14,20 @@ def busy(snapshot: Snapshot, settings: Settings) -> Finding | None:
         f"{job.name or 'a process'} (pid {job.pid}, {job.user or 'unknown user'}) on {gpu.address}"
         for gpu, job in jobs
     ]
-    return Finding(
-        cause="busy",
-        evidence=f"the GPUs are in use: {listed(named, 3)}",
-        next_step="Run this again when the job has ended, or let it drain the node (p2p_drain).",
-        severity="warning",
+    return Finding.warning(
+        "busy",
+        f"the GPUs are in use: {listed(named, 3)}",
+        "Run this again when the job has ended, or let it drain the node (p2p_drain).",
     )
 
 
 def obstacle(snapshot: Snapshot, settings: Settings) -> Finding | None:
     """Say why no check can run now, if so."""
     if snapshot.nvml.state == "hang":
-        return Finding(
-            cause="gpu-wedged",
-            evidence="the driver does not answer, so we cannot tell whether the GPUs are in use",
-            next_step="Reboot the node, then run this again.",
+        return Finding.fault(
+            "gpu-wedged",
+            "the driver does not answer, so we cannot tell whether the GPUs are in use",
+            "Reboot the node, then run this again.",
         )
     in_use = busy(snapshot, settings)
     if in_use or settings.verify_command:
@@ -39,25 +35,24 @@ def obstacle(snapshot: Snapshot, settings: Settings) -> Finding | None:
     gpus, present = snapshot.host_gpus(settings.gpu_ids), snapshot.gpus(settings.gpu_ids)
     # Where the PCI tree shows no GPU at all, as under WSL, torch has the last word.
     if len(gpus) < 2 and (present or settings.gpu_ids):
-        return Finding(
-            cause="too-few-gpus",
-            evidence=f"peer-to-peer needs two GPUs; the host has {len(gpus)}, "
-            f"and VMs have {len(present) - len(gpus)}",
-            next_step="Check p2p_gpu_ids and `lspci`. GPUs that belong to a VM are verified inside it.",
+        return Finding.fault(
+            "too-few-gpus",
+            f"peer-to-peer needs two GPUs; the host has {len(gpus)}, and VMs have {len(present) - len(gpus)}",
+            "Check p2p_gpu_ids and `lspci`. GPUs that belong to a VM are verified inside it.",
         )
     for gpu in gpus:
         state = snapshot.nvml_gpu(gpu)
         if state and state.mig_enabled:
-            return Finding(
-                cause="mig",
-                evidence=f"{gpu.address} is in MIG mode, which has no peer-to-peer",
-                next_step="Leave it out with p2p_gpu_ids, or turn MIG off with `nvidia-smi -mig 0`.",
+            return Finding.fault(
+                "mig",
+                f"{gpu.address} is in MIG mode, which has no peer-to-peer",
+                "Leave it out with p2p_gpu_ids, or turn MIG off with `nvidia-smi -mig 0`.",
             )
         if state and state.exclusive:
-            return Finding(
-                cause="gpu-exclusive",
-                evidence=f"{gpu.address} is in an exclusive compute mode; the checks need several processes",
-                next_step="Run `nvidia-smi -c DEFAULT` for the test.",
+            return Finding.fault(
+                "gpu-exclusive",
+                f"{gpu.address} is in an exclusive compute mode; the checks need several processes",
+                "Run `nvidia-smi -c DEFAULT` for the test.",
             )
     return None
 

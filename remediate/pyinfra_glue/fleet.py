@@ -22,7 +22,7 @@ from remediate.engine.node_report import node_report
 from remediate.engine.rollout import Rollout
 from remediate.engine.session import NodeSession
 from remediate.engine.siblings import sibling_differences
-from remediate.model.findings import Skipped
+from remediate.model import Skipped
 from remediate.model.settings import PREFIX, TEXT_SETTINGS, Settings, nodes_in
 from remediate.planning.reboot_policy import CONTROLLER
 from remediate.pyinfra_glue import jump_hosts
@@ -52,9 +52,7 @@ class Fleet:
         self.at_work: list[NodeSession] = []
         self.when_idle: Callable[[], None] = lambda: None
         self.probed: set[Host] = set()
-        self.hosts = sorted(
-            (host for host in state.inventory if state.is_host_in_limit(host)), key=lambda h: h.name
-        )
+        self.hosts = sorted(filter(state.is_host_in_limit, state.inventory), key=lambda host: host.name)
         settings = self._settings_of_all()
         # Where hosts disagree about the whole fleet, the most careful wins.
         everyone = list(settings.values()) or [Settings()]
@@ -62,9 +60,8 @@ class Fleet:
             max_down=min(nodes_in(each.max_down, len(everyone)) for each in everyone),
             failure_budget=min(nodes_in(each.failure_budget, len(everyone)) for each in everyone),
         )
-        self.report_path = next(
-            (each.report for each in everyone if each.report), Path(f"reports/{self.run_id}.json")
-        )
+        named = [each.report for each in everyone if each.report]
+        self.report_path = named[0] if named else Path(f"reports/{self.run_id}.json")
         self.report_formats = everyone[0].report_formats
         connecting = BoundedSemaphore(min(each.max_connecting for each in everyone))
         self.transports = {host: PyinfraTransport(host, connecting) for host in self.hosts}
@@ -149,9 +146,8 @@ class Fleet:
             if "password is required" not in str(error) or not sys.stdin.isatty():
                 raise
             if self._sudo_password is None:
-                self._sudo_password = getpass.getpass(
-                    f"sudo password for {host.name}, and any other that asks: "
-                )
+                prompt = f"sudo password for {host.name}, and any other that asks: "
+                self._sudo_password = getpass.getpass(prompt)
             self.transports[host].password = self._sudo_password
             self.sessions[host].view.probe()
 

@@ -45,11 +45,8 @@ def jump_hosts(connections: Mapping[Host, Transport]) -> set[Host]:
     hops = {host: _marks_of_hops(host, transport) for host, transport in connections.items()}
     in_use = set().union(*hops.values())
     # Nodes that are made from one image share its host key, even with the jump host in front of them.
-    return {
-        host
-        for host, transport in connections.items()
-        if (_marks(transport) | _names(host)) & in_use - hops[host]
-    }
+    own = {host: _marks(transport) | _names(host) for host, transport in connections.items()}
+    return {host for host in connections if own[host] & (in_use - hops[host])}
 
 
 def _marks_of_hops(host: Host, transport: Transport) -> set[object]:

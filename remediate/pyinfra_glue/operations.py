@@ -3,8 +3,9 @@
 They take pyinfra's global arguments, such as `name`. Only `verified` ever fails a host.
 """
 
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from pyinfra.api import FunctionCommand, Host, State, operation
@@ -15,13 +16,19 @@ from remediate.engine.node_report import node_result
 from remediate.engine.session import NodeSession
 from remediate.fixes import declared as declared_fixes
 from remediate.fixes.base import Fix
-from remediate.model.findings import Refused
+from remediate.model import Refused
 from remediate.model.settings import PREFIX, Settings
 from remediate.planning.plan import Goal, PlannedChange
 from remediate.pyinfra_glue.patches import reject
-from remediate.pyinfra_glue.phases import current_fleet_and_host, declare, notice_other_operations, perform
-
-Commands = Generator[FunctionCommand, None, None]
+from remediate.pyinfra_glue.phases import (
+    Commands,
+    Work,
+    current_fleet_and_host,
+    declare,
+    nothing,
+    notice_other_operations,
+    perform,
+)
 
 
 @dataclass(frozen=True)
@@ -78,9 +85,8 @@ def nccl_profile(
 ) -> Any:
     """Write an NCCL profile. With `auto`, measure them if NCCL fails, and write the fastest that passes."""
     wanted = _with(nccl_profile=profile, nccl_env=env)
-    goal = Goal(
-        "nccl_profile", declared_fixes.nccl(wanted), declared_fixes.nccl_ladder(wanted), rule_out_reboot=False
-    )
+    declared, ladder = declared_fixes.nccl(wanted), declared_fixes.nccl_ladder(wanted)
+    goal = Goal("nccl_profile", declared, ladder, rule_out_reboot=False)
     return _reach(goal, pyinfra_arguments)
 
 
@@ -105,26 +111,18 @@ def _with(**overrides: Any) -> Settings:
         reject(str(error))
 
 
-def _add(body: Callable[..., Any], name: str, pyinfra_arguments: dict[str, Any], *arguments: Any) -> Any:
-    return body(*arguments, **{"name": name, **pyinfra_arguments})
-
-
 def _reach(goal: Goal, pyinfra_arguments: dict[str, Any], only_if_passing: bool = False) -> Any:
-    declare(lambda session: converge.preview(session, goal))
-    return _add(_reached, f"p2p.{goal.operation}", pyinfra_arguments, goal, only_if_passing)
-
-
-@operation()
-def _reached(goal: Goal, only_if_passing: bool) -> Commands:
     def find_work(session: NodeSession) -> bool:
         return (not only_if_passing or _passes(session)) and converge.find_work(session, goal)
 
-    yield from perform(
-        goal.operation,
-        lambda session: converge.change_is_likely(session, goal),
-        find_work,
-        lambda session: converge.converge(session, goal),
-    )
+    declare(partial(converge.preview, goal=goal))
+    likely, work = partial(converge.change_is_likely, goal=goal), partial(converge.converge, goal=goal)
+    return _add(goal.operation, Work(find_work, work, likely), pyinfra_arguments)
+
+
+def _add(name: str, work: Work, pyinfra_arguments: dict[str, Any]) -> Any:
+    add_operation: Callable[..., Any] = perform  # pyinfra's type puts its own arguments first
+    return add_operation(name, work, **{"name": f"p2p.{name}", **pyinfra_arguments})
 
 
 def _passes(session: NodeSession) -> bool:
@@ -139,67 +137,41 @@ def rolled_back(to: str | None = None, **pyinfra_arguments: Any) -> Any:
         target = fleet.rollback_target(_with(rollback_to=to).rollback_to)
     except Refused as refusal:
         reject(f"{refusal.finding.evidence}. {refusal.finding.next_step}")
-    declare(lambda session: rollback.preview(session, target), "rollback")
-    return _add(_rolled_back, "p2p.rolled_back", pyinfra_arguments, target)
-
-
-@operation()
-def _rolled_back(target: str | None) -> Commands:
-    def find_work(session: NodeSession) -> bool:
-        return rollback.find_work(session, target)
-
-    yield from perform("rollback", find_work, find_work, lambda session: rollback.roll_back(session, target))
+    declare(partial(rollback.preview, target=target), "rollback")
+    find_work, work = partial(rollback.find_work, target=target), partial(rollback.roll_back, target=target)
+    return _add("rolled_back", Work(find_work, work, likely=find_work), pyinfra_arguments)
 
 
 def inspected(**pyinfra_arguments: Any) -> Any:
     """Check what a new node needs before it is worked on, and compare it with its siblings at the end."""
     current_fleet_and_host()[0].compare_siblings = True
     declare(prerequisites.inspect)
-    return _add(_inspected, "p2p.inspected", pyinfra_arguments)
-
-
-@operation()
-def _inspected() -> Commands:
-    yield from perform("inspected", lambda _: False, prerequisites.inspect, lambda _: None)
+    return _add("inspected", Work(prerequisites.inspect), pyinfra_arguments)
 
 
 def baseline_recorded(**pyinfra_arguments: Any) -> Any:
     """Record a passing node's state on the node, for `audited` to compare with."""
     declare(baseline.preview)
-    return _add(_baseline_recorded, "p2p.baseline_recorded", pyinfra_arguments)
-
-
-@operation()
-def _baseline_recorded() -> Commands:
-    yield from perform(
-        "baseline_recorded",
-        lambda session: session.view.snapshot().baseline is None,
-        lambda session: _passes(session) and baseline.is_outdated(session),
-        baseline.record,
+    work = Work(
+        find=lambda session: _passes(session) and baseline.is_outdated(session),
+        do=baseline.record,
+        likely=lambda session: session.view.snapshot().baseline is None,
     )
+    return _add("baseline_recorded", work, pyinfra_arguments)
 
 
 def audited(**pyinfra_arguments: Any) -> Any:
     """Report findings, and drift from the baseline and the settings. Nothing runs on the GPUs."""
     current_fleet_and_host()[0].compare_siblings = True
     declare(baseline.audit, "audit")
-    return _add(_audited, "p2p.audited", pyinfra_arguments)
-
-
-@operation()
-def _audited() -> Commands:
-    yield from perform("audited", lambda _: False, baseline.audit, lambda _: None)
+    return _add("audited", Work(baseline.audit), pyinfra_arguments)
 
 
 def stale_locks_removed(**pyinfra_arguments: Any) -> Any:
     """Where `p2p_remove_stale_locks` is set, delete the torch extension locks that no build can own."""
     declare(_plan_lock_removal)
-    return _add(_stale_locks_removed, "p2p.stale_locks_removed", pyinfra_arguments)
-
-
-@operation()
-def _stale_locks_removed() -> Commands:
-    yield from perform("stale_locks_removed", _locks_to_remove, _locks_to_remove, _remove_locks)
+    work = Work(_locks_to_remove, _remove_locks, likely=_locks_to_remove)
+    return _add("stale_locks_removed", work, pyinfra_arguments)
 
 
 def _locks_to_remove(session: NodeSession) -> list[str]:
@@ -229,8 +201,8 @@ def _remove_locks(session: NodeSession) -> None:
 
 def verified(must_pass: bool = True, **pyinfra_arguments: Any) -> Any:
     """Measure, unless a measurement is still current, and fail the host if it does not pass."""
-    declare(lambda _: False)
-    return _add(_verified, "p2p.verified", pyinfra_arguments, must_pass)
+    declare(nothing)
+    return _verified(must_pass, **{"name": "p2p.verified", **pyinfra_arguments})
 
 
 @operation()

@@ -127,9 +127,8 @@ def _confirm(fleet: Fleet, ask: Any, message: str) -> bool:
 
 def _interrupt(fleet: Fleet) -> None:
     """Handle a signal. The first lets each node finish its step; a second ends the run at once."""
-    at_once = (
-        fleet.rollout.interrupted or not fleet.at_work or fleet.state.current_stage != StateStage.Execute
-    )
+    executing = fleet.at_work and fleet.state.current_stage == StateStage.Execute
+    at_once = fleet.rollout.interrupted or not executing
     fleet.rollout.interrupted = True
     gevent.spawn(_finish if at_once else _wind_down, fleet)
 

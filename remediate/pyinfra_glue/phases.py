@@ -1,9 +1,10 @@
 """Run one of our operations for the current host, inside pyinfra's two passes."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
+from typing import NamedTuple
 
-from pyinfra.api import FunctionCommand, Host, State
+from pyinfra.api import FunctionCommand, Host, State, operation
 from pyinfra.context import ctx_host, ctx_state
 
 from remediate.engine import drain
@@ -12,6 +13,17 @@ from remediate.pyinfra_glue.fleet import Fleet, Mode
 from remediate.pyinfra_glue.patches import fleet_of
 
 Action = Callable[[NodeSession], object]
+Commands = Generator[FunctionCommand, None, None]
+
+
+def nothing(session: NodeSession) -> None:
+    return None
+
+
+class Work(NamedTuple):
+    find: Action  # whether there is any; it may drain and measure the node
+    do: Action = nothing
+    likely: Action = nothing  # a guess without measuring, for pyinfra's first pass
 
 
 def current_fleet_and_host() -> tuple[Fleet, Host]:
@@ -29,11 +41,9 @@ def declare(preview: Action, mode: Mode = "verify") -> None:
             preview(session)
 
 
-def perform(operation: str, likely: Action, find_work: Action, work: Action) -> Iterator[FunctionCommand]:
-    """Yield `work` if `find_work` finds any, so that a healthy node shows "No changes".
-
-    pyinfra's first pass only lists changes, so there `likely` answers instead, without measuring.
-    """
+@operation()
+def perform(kind_of_work: str, work: Work) -> Commands:
+    """Yield a command only if there is work, so that a healthy node shows "No changes"."""
     fleet, host = current_fleet_and_host()
     session = fleet.ensure_probed(host)
     if session.result.incomplete:
@@ -42,16 +52,16 @@ def perform(operation: str, likely: Action, find_work: Action, work: Action) -> 
     def run(state: State, host: Host) -> None:
         with fleet.working_on(session):
             fleet.check_listed_once(session)
-            work(session)
+            work.do(session)
 
     needed = False
     with contextlib.ExitStack() as in_rollout:
         with fleet.working_on(session):
             if fleet.state.is_executing:
                 notice_other_operations(fleet, host)
-                kind = drain.kind_of(session, operation)
+                kind = drain.kind_of(session, kind_of_work)
                 in_rollout.enter_context(session.rollout.candidate(session.name, kind))
-            needed = bool(find_work(session) if fleet.state.is_executing else likely(session))
+            needed = bool(work.find(session) if fleet.state.is_executing else work.likely(session))
         if needed:
             yield FunctionCommand(run, (), {})
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from remediate.model.findings import Finding
+from remediate.model import Finding
 from remediate.model.verification import BROKEN, Verification
 from remediate.planning.plan import PlannedChange
 from remediate.report import status
@@ -147,9 +147,8 @@ def of_plan(changes: Sequence[PlannedChange]) -> list[Entry]:
         label = "would do" if change.declared else "if it fails"
         price = f"{COSTS.get(change.cost, change.cost)}, {'needs a reboot' if change.reboot else 'no reboot'}"
         tone: Tone = "plain" if change.cost == "none" else "warn"
-        entries.append(
-            Entry("" if label == previous else label, f"{number}. {change.summary} ({price})", tone)
-        )
+        text = f"{number}. {change.summary} ({price})"
+        entries.append(Entry("" if label == previous else label, text, tone))
         previous = label
         for action in change.actions:
             entries.append(Entry("", f"- {action}", depth=1))

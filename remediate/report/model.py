@@ -4,10 +4,8 @@ from typing import Literal
 
 from pydantic import ConfigDict, Field
 
-from remediate.model.findings import Finding
-from remediate.model.journal import Attempt
+from remediate.model import Attempt, Finding, Record
 from remediate.model.pci import IommuMode, PciDevice
-from remediate.model.record import Record
 from remediate.model.verification import Result, Verification
 from remediate.planning.plan import PlannedChange
 

@@ -73,9 +73,8 @@ def _of_node(node: NodeReport) -> Iterator[Sample]:
     for outcome in get_args(Outcome):
         yield "node_outcome", {"outcome": outcome}, node.outcome == outcome
     yield "node_reboots", {}, node.reboots
-    for (cause, severity), number in Counter(
-        (f.cause, f.severity) for f in status.open_findings(node)
-    ).items():
+    counts = Counter((finding.cause, finding.severity) for finding in status.open_findings(node))
+    for (cause, severity), number in counts.items():
         yield "node_findings", {"cause": cause, "severity": severity}, number
     # What is unknown has no sample, since a zero would be a claim.
     if node.gpus or measured.gpus_present:

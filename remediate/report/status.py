@@ -32,9 +32,7 @@ def open_findings(node: NodeReport) -> list[Finding]:
     """List the uncured findings, with the verifier's reason for not running if none of them has it."""
     found, result = [finding for finding in node.findings if not finding.cured], node.verification
     if result.cause and all(finding.cause != result.cause for finding in found):
-        reason = Finding(
-            cause=result.cause, evidence=result.summary, next_step=result.next_step, severity="warning"
-        )
+        reason = Finding.warning(result.cause, result.summary, result.next_step)
         found.insert(0, reason)
     return gravest_first(found)
 

@@ -4,8 +4,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 from rich.console import Console
 
-from remediate.model.findings import Finding
-from remediate.model.pci import PciDevice
+from remediate.model import Finding, PciDevice
 from remediate.model.verification import BROKEN, Verification
 from remediate.planning.plan import PlannedChange
 from remediate.report import details, grouping, status, table, tree
@@ -105,9 +104,8 @@ def show_findings(findings: Sequence[Finding], console: Console) -> None:
 def show_plan(planned_changes: Sequence[PlannedChange], console: Console) -> None:
     heading = "Changes, in order:"
     if not all(change.declared for change in planned_changes):
-        heading = (
-            "Changes, in order. While verification fails the next is tried; what does not help is undone:"
-        )
+        heading = "Changes, in order. While verification fails the next is tried; "
+        heading += "what does not help is undone:"
     _show_entries(heading, details.of_plan(planned_changes), "No changes to try.", console)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Sequence
 from typing import Literal, NamedTuple
 
-from remediate.model.pci import PciDevice, PciTree
+from remediate.model import PciDevice, PciTree
 
 PORTS = {"root": "root port", "upstream": "switch", "downstream": "switch port", "to-pci": "PCI bridge"}
 CLASSES = {
@@ -31,9 +31,8 @@ def rows(devices: Sequence[PciDevice], gpu_addresses: Collection[str]) -> list[R
     """Lay out the branches that have a GPU, or all of them if there is none."""
     tree = PciTree(sorted(devices, key=lambda device: device.address))
     gpus = [tree.devices[address] for address in gpu_addresses if address in tree.devices]
-    tops = {(tree.above(gpu) or [gpu])[0].address for gpu in gpus} or {
-        device.address for device in devices if device.parent not in tree.devices
-    }
+    tops = {(tree.above(gpu) or [gpu])[0].address for gpu in gpus}
+    tops = tops or {device.address for device in devices if device.parent not in tree.devices}
     seen: set[str] = set()  # a damaged snapshot may have a loop
 
     def walk(device: PciDevice, branches: str, indent: str) -> Iterator[Row]:
@@ -48,9 +47,8 @@ def rows(devices: Sequence[PciDevice], gpu_addresses: Collection[str]) -> list[R
 
 
 def _row(device: PciDevice, branches: str, is_gpu: bool) -> Row:
-    kind = PORTS.get(device.port or "") or CLASSES.get(
-        device.class_code[:4], CLASSES.get(device.class_code[:2])
-    )
+    by_class = CLASSES.get(device.class_code[:4]) or CLASSES.get(device.class_code[:2])
+    kind = PORTS.get(device.port or "", by_class)
     what = (device.name or f"GPU {device.id}") if is_gpu else kind or "device"
     remarks = []
     if not device.is_bridge:

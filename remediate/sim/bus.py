@@ -63,12 +63,8 @@ class Bus:
         return [f for f, card in cards if card.is_gpu and card.driver == "nvidia" and not card.trouble]
 
     def options(self, key: str) -> list[str]:
-        return [
-            option
-            for word in self.words
-            if word.startswith(key + "=")
-            for option in word[len(key) + 1 :].split(",")
-        ]
+        values = [word.partition("=")[2] for word in self.words if word.startswith(key + "=")]
+        return [option for value in values for option in value.split(",")]
 
     def _default_domain(self) -> str | None:
         machine = self.machine
@@ -94,14 +90,12 @@ class Bus:
             parent = root = Function(f"0000:{bus:02x}:01.0", root_id, "root")
             functions.append(root)
             if len(cards) > 1:
-                functions.append(
-                    upstream := Function(f"0000:{bus + 1:02x}:00.0", "1000:c010", "upstream", root)
-                )
+                upstream = Function(f"0000:{bus + 1:02x}:00.0", "1000:c010", "upstream", root)
+                functions.append(upstream)
             for index, card in enumerate(cards):
                 if len(cards) > 1:
-                    parent = Function(
-                        f"0000:{bus + 2:02x}:{index * 4:02x}.0", "1000:c010", "downstream", upstream
-                    )
+                    address = f"0000:{bus + 2:02x}:{index * 4:02x}.0"
+                    parent = Function(address, "1000:c010", "downstream", upstream)
                     functions.append(parent)
                 below = bus + 3 + index if len(cards) > 1 else bus + 1
                 functions.append(Function(f"0000:{below:02x}:00.0", card.id, "endpoint", parent, card))

@@ -53,9 +53,8 @@ class SimConnector(BaseConnector):
         if str(command) == f"echo {PROBED}":
             return True, CommandOutput([OutputLine("stdout", PROBED)])
         if str(command) != AGENT_SCRIPT:
-            return False, CommandOutput(
-                [OutputLine("stderr", "a simulated node runs only remediate's agent")]
-            )
+            refusal = OutputLine("stderr", "a simulated node runs only remediate's agent")
+            return False, CommandOutput([refusal])
         return True, CommandOutput([OutputLine("stdout", self._node.exchange(arguments["_stdin"], 0)[0])])
 
     def put_file(self, *arguments: Any, **options: Any) -> bool:

@@ -36,9 +36,8 @@ class Drivers:
             for entry in self.packages.installed().values():
                 if entry.held:
                     locks = self.disk.read("/etc/dnf/plugins/versionlock.list") or ""
-                    self.disk.write(
-                        "/etc/dnf/plugins/versionlock.list", f"{locks}{entry.name}-{entry.version}.*\n"
-                    )
+                    locks += f"{entry.name}-{entry.version}.*\n"
+                    self.disk.write("/etc/dnf/plugins/versionlock.list", locks)
             self.packages.mark(list(self.packages.installed()), held=False)
         if self.machine.driver and self.machine.repository.runfile:
             self.disk.write(MODULE, self.machine.driver)
@@ -54,12 +53,8 @@ class Drivers:
     def tools(self) -> dict[str, Tool]:
         manager = Dnf(self.packages) if self.packages.is_rpm else Apt(self.packages)
         keys: dict[str, Tool] = {"mokutil": lambda *_: Completed(0, ENROLLED)}
-        return {
-            "modinfo": self._modinfo,
-            "cp": self._copy,
-            **manager.tools(),
-            **(keys if self.machine.uefi else {}),
-        }
+        own: dict[str, Tool] = {"modinfo": self._modinfo, "cp": self._copy}
+        return {**own, **manager.tools(), **(keys if self.machine.uefi else {})}
 
     def _copy(self, arguments: list[str], stdin: str) -> Completed:
         *_, file, folder = arguments
@@ -68,11 +63,8 @@ class Drivers:
 
     def _built_for(self, kernel: str) -> str | None:
         version = self.disk.read(MODULE)
-        return (
-            None
-            if {kernel, "*"} & set(self.machine.repository.fails_to_build.get(version or "", ()))
-            else version
-        )
+        failing = self.machine.repository.fails_to_build.get(version or "", ())
+        return None if kernel in failing or "*" in failing else version
 
     def _modinfo(self, arguments: list[str], stdin: str) -> Completed:
         options = dict(pairwise(arguments))

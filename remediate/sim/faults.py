@@ -52,11 +52,8 @@ class FaultModel:
             return "zeros"
         if machine.peer_fault:
             return machine.peer_fault
-        return (
-            "hang"
-            if self._lost_to_redirect(source, destination) and not machine.redirect_spares_copies
-            else None
-        )
+        lost = self._lost_to_redirect(source, destination) and not machine.redirect_spares_copies
+        return "hang" if lost else None
 
     def translated(self, source: Function, destination: Function) -> bool:
         """Whether the IOMMU translates a pair's traffic. What turns around inside a switch never meets it."""
@@ -74,11 +71,8 @@ class FaultModel:
     def kernel_log_of_a_test(self) -> list[str]:
         if not (self.machine.translation_fault and self.machine.logs_iommu_faults):
             return []
-        blocked = {
-            a.address
-            for a, b in permutations(self.gpus, 2)
-            if self.offers_p2p(a, b) and self.translated(a, b)
-        }
+        pairs = permutations(self.gpus, 2)
+        blocked = {a.address for a, b in pairs if self.offers_p2p(a, b) and self.translated(a, b)}
         if self.machine.cpu_vendor == "intel":
             line = (
                 "DMAR: [DMA Write NO_PASID] Request device [{short}] fault addr 0x2200000 [fault reason 0x05]"
@@ -150,9 +144,8 @@ class FaultModel:
             return Route("crash-large", transport, speed)
         broken = machine.underpowered_card in pair or (machine.cumem_fault and nccl.uses_cumem)
         if direct and distance != NVLINK:
-            broken |= machine.nccl_p2p_fault == "everywhere" or bool(
-                machine.nccl_p2p_fault and distance == HOST
-            )
+            scope = machine.nccl_p2p_fault
+            broken |= scope == "everywhere" or (scope == "across-root-ports" and distance == HOST)
             broken |= self._lost_to_redirect(first, second)
         broken |= direct and bool(self.copy_fault(first, second))
         return Route("hang" if broken else None, transport, speed)
@@ -177,9 +170,7 @@ class FaultModel:
                 "display": _card(gpu).display,
                 "nvlink": _card(gpu).nvlink is not None,
                 "pids": [job.pid for job in self.machine.jobs if job.gpu == index],
-                "peers": [
-                    peer.address for peer in self.gpus if peer is not gpu and self.offers_p2p(gpu, peer)
-                ],
+                "peers": [p.address for p in self.gpus if p is not gpu and self.offers_p2p(gpu, p)],
             }
             for index, gpu in enumerate(self.gpus)
         ]

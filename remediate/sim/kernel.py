@@ -48,9 +48,8 @@ def start(
         **_driver(disk, words, driver, machine.open_modules),
     }
     if machine.iommu_in_firmware:
-        files[
-            "/sys/firmware/acpi/tables/" + {"amd": "IVRS", "intel": "DMAR", "arm": "IORT"}[machine.cpu_vendor]
-        ] = ""
+        table = {"amd": "IVRS", "intel": "DMAR", "arm": "IORT"}[machine.cpu_vendor]
+        files[f"/sys/firmware/acpi/tables/{table}"] = ""
     if bus.domain:
         files["/sys/class/iommu/unit0/uevent"] = ""
     if machine.sev_snp and bus.domain == "DMA-FQ":
@@ -62,9 +61,8 @@ def start(
     for function in bus.functions:
         _show_function(disk, function, bus.domain, driver is not None)
         if driver and function.card and function.card.trouble:
-            line = TROUBLES[function.card.trouble].format(
-                address=function.address, slot=function.address[:-2]
-            )
+            address = function.address
+            line = TROUBLES[function.card.trouble].format(address=address, slot=address[:-2])
             log(disk, [f"[   12.480] {line}"])
     FabricManager(disk, machine).start(driver)
 
@@ -97,15 +95,10 @@ def _network(online: bool) -> dict[str, str]:
 def _driver(disk: Disk, words: list[str], version: str | None, is_open: bool) -> dict[str, str]:
     if version is None:
         return {}
-    options = [
-        word for path in disk.glob("/etc/modprobe.d/*.conf") for word in (disk.read(path) or "").split()
-    ]
+    options = " ".join(disk.read(path) or "" for path in disk.glob("/etc/modprobe.d/*.conf")).split()
     options += [word.removeprefix("nvidia.").removeprefix("nvidia_uvm.") for word in words]
-    dwords = [
-        option.partition("=")[2].strip('"')
-        for option in options
-        if option.startswith("NVreg_RegistryDwords=")
-    ]
+    settings = [option.partition("=") for option in options]
+    dwords = [value.strip('"') for name, _, value in settings if name == "NVreg_RegistryDwords"]
     module = "Open Kernel Module for x86_64" if is_open else "x86_64 Kernel Module"
     return {
         "/proc/driver/nvidia/version": f"NVRM version: NVIDIA UNIX {module}  {version}  Tue Jun 4 2024",

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from remediate.model.record import Record
+from remediate.model import Record
 from remediate.sim.repository import Repository
 
 CopyFault = Literal["zeros", "drop", "first", "flip", "hang", "crash"]

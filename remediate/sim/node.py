@@ -56,9 +56,8 @@ class SimNode(Computer):
         for folder in "/etc/systemd/system", "/var/lib", "/root", "/opt", *self.loader.mounts():
             disk.make_folder(folder)
         if machine.has_torch:
-            disk.write(
-                "/usr/lib/python3/dist-packages/torch/version.py", "__version__ = '2.5.1'\ncuda = '12.4'\n"
-            )
+            version_file = "/usr/lib/python3/dist-packages/torch/version.py"
+            disk.write(version_file, "__version__ = '2.5.1'\ncuda = '12.4'\n")
         if machine.uefi:
             disk.write(SECURE_BOOT, bytes([6, 0, 0, 0, machine.secure_boot]))
         self.drivers.install()
@@ -120,11 +119,8 @@ class SimNode(Computer):
             re.search(r"ConditionKernelCommandLine=(.*)", unit),
             re.search(r"ExecStart=.* (\S+)", unit),
         )
-        script = (
-            self.disk.read(start.group(1))
-            if condition and start and condition.group(1) in self.booted
-            else None
-        )
+        wanted_now = condition and condition.group(1) in self.booted
+        script = self.disk.read(start.group(1)) if wanted_now and start else None
         program = re.search(r"StringIO\((.*)\)", script or "")
         if not program:
             return None

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from remediate.model.record import Record
+from remediate.model import Record
 
 
 class Repository(Record):

@@ -10,9 +10,8 @@ _CONTROLS = re.compile(
 
 
 def printable(text: str, keep_newlines: bool = False) -> str:
-    shown = _CONTROLS.sub(lambda match: match.group().encode("unicode_escape").decode(), text).replace(
-        "\t", " "
-    )
+    escaped = _CONTROLS.sub(lambda match: match.group().encode("unicode_escape").decode(), text)
+    shown = escaped.replace("\t", " ")
     return shown if keep_newlines else shown.replace("\n", "\\n")
 
 

@@ -4,6 +4,7 @@ import pytest
 
 from remediate.sim.catalogue import A100
 from remediate.sim.loaders.registry import LOADERS
+from tests.boot.by_hand import add_argument_by_hand
 from tests.boot.nodes import (
     NEWER_KERNEL,
     NODES,
@@ -60,7 +61,7 @@ def test_rollback_keeps_what_the_administrator_added_since(make_node, chain):
     node, untouched = make_node(NODES[chain]), make_node(NODES[chain])
     fix(node, **consent(chain))
     for each in node, untouched:
-        each.loader.add_argument_by_hand("hugepages=64")
+        add_argument_by_hand(each, "hugepages=64")
 
     assert roll_back(node).outcome == "rolled-back"
     assert "hugepages=64" in node.booted
@@ -74,7 +75,7 @@ def test_a_removed_argument_comes_back_in_its_place(make_node, chain):
     assert declare(node, iommu="passthrough", **consent(chain)).iommu == "passthrough"
     for each in node, untouched:
         each.loader.add_kernel(NEWER_KERNEL)
-        each.loader.add_argument_by_hand("hugepages=64")
+        add_argument_by_hand(each, "hugepages=64")
     assert "amd_iommu=off" not in rebooted(node)
 
     roll_back(node)
@@ -103,7 +104,7 @@ def test_a_list_with_semicolons_reaches_present_and_later_kernels(make_node, cha
     (ports,) = (word for word in node.booted if "disable_acs_redir" in word)
     assert ";" in ports
 
-    node.loader.add_argument_by_hand("hugepages=64")
+    add_argument_by_hand(node, "hugepages=64")
     node.loader.add_kernel(NEWER_KERNEL)
     assert {"pci=realloc", ports, "hugepages=64"} <= set(rebooted(node))
 

@@ -2,6 +2,7 @@ import pytest
 
 from remediate.sim.loaders.base import MACHINE_ID, ROOT_ARGUMENT
 from remediate.sim.loaders.systemd_boot import Firmware
+from tests.boot.by_hand import add_argument_by_hand
 from tests.boot.nodes import NEWER_KERNEL, NODES, lasting, rebooted, replace_in
 from tests.harness import causes, declare, finding, fix, roll_back
 
@@ -139,7 +140,7 @@ def test_our_cmdline_file_keeps_root_once_the_administrator_has_edited_it(node):
     node.disk.remove(CMDLINE)
     words = rebooted(node)
     fix(node)
-    node.loader.add_argument_by_hand("nosmt")
+    add_argument_by_hand(node, "nosmt")
     roll_back(node)
     node.loader.add_kernel(NEWER_KERNEL)
     assert rebooted(node) == [*words, "nosmt"]

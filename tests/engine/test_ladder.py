@@ -44,6 +44,14 @@ def test_the_least_fix_is_kept_and_a_second_run_changes_nothing(make_node, machi
     assert added(node, before) == words
 
 
+def test_turning_p2p_off_replaces_the_drivers_argument_and_keeps_its_other_keys(make_node):
+    theirs = "nvidia.NVreg_RegistryDwords=RmDisableInforomBBX=1"
+    node = make_node("workstation-bad-driver", arguments=f"quiet {theirs}")
+    assert fix(node).outcome == "workaround"
+    node.reboot()
+    assert [word for word in node.booted if "NVreg" in word] == [f"{theirs};ForceP2P=0"]
+
+
 def test_translation_takes_one_reboot_with_the_torch_verifier(make_node):
     report = fix(make_node(translation_fault="zeros"), verify_command=None, checks=["copy"])
     assert (report.result, report.outcome, report.reboots) == ("pass", "repaired", 1)

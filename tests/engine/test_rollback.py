@@ -9,6 +9,7 @@ from remediate.agent import journal, lease
 from remediate.engine.rollback import resolve
 from remediate.model.findings import Refused
 from remediate.model.journal import Notes
+from tests.boot.by_hand import add_argument_by_hand
 from tests.boot.nodes import WITH_TRIAL
 from tests.harness import causes, contents, declare, finding, fix, roll_back, session_for, snapshot_of
 
@@ -68,7 +69,7 @@ def test_a_staged_trial_is_taken_back_without_a_reboot(make_node):
 def test_an_administrators_later_changes_are_kept(make_node):
     node = make_node()
     fix(node)
-    node.loader.add_argument_by_hand("theirs=1")
+    add_argument_by_hand(node, "theirs=1")
     node.loader.add_kernel("6.8.0-1-generic")
     roll_back(node)
     assert node.booted[0].endswith("6.8.0-1-generic")
@@ -78,7 +79,7 @@ def test_an_administrators_later_changes_are_kept(make_node):
 def test_an_argument_that_someone_has_set_too_stays_and_is_named(make_node):
     node = make_node()
     fix(node)
-    node.loader.add_argument_by_hand("iommu=pt")
+    add_argument_by_hand(node, "iommu=pt")
     assert "set-elsewhere" in causes(roll_back(node))
     assert node.booted.count("iommu=pt") == 1
 
@@ -189,7 +190,7 @@ def test_any_sequence_rolls_back_to_what_outsiders_alone_would_have_left(make_no
             EVENTS[event](node)
         for machine in node, twin:
             if event == "edit":
-                machine.loader.add_argument_by_hand(f"theirs{number}=1")
+                add_argument_by_hand(machine, f"theirs{number}=1")
             elif event == "new kernel":
                 machine.loader.add_kernel(f"6.{number}.0-1-generic")
         assert not node.stranded

@@ -26,7 +26,7 @@ def strings_in(node):
     """But for docstrings and our own messages, which no rule reads."""
     if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
         return
-    if isinstance(node, ast.Call) and ast.unparse(node.func) in MESSAGES:
+    if isinstance(node, ast.Call) and ast.unparse(node.func).startswith(MESSAGES):
         return
     if isinstance(node, ast.Constant) and isinstance(node.value, str):
         yield node.value

@@ -110,9 +110,8 @@ class Apt(Manager):
     def erase(self, packages: Sequence[Package], force: bool) -> None:
         keys = [f"{package.name}:{package.arch}" for package in packages]
         if force:
-            self.must(
-                ["dpkg", "--remove", "--force-depends", "--force-remove-reinstreq", "--force-hold", *keys]
-            )
+            forced = ["--force-depends", "--force-remove-reinstreq", "--force-hold"]
+            self.must(["dpkg", "--remove", *forced, *keys])
         else:
             self.run(["dpkg", "--remove", *keys], WRITE_SECONDS)
 

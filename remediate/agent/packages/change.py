@@ -67,9 +67,8 @@ def check_for_conflict(system: System, step: Step) -> None:
         others = [part for part in naming.components(installed) if not versions([part]) <= known]
         if others:
             raise Conflict(f"someone has since installed {_listed(others)}, which the old driver would break")
-        files = [
-            manager.file_of(package, _folder(step)) for package in _displaced(manager, planned, installed)
-        ]
+        displaced = _displaced(manager, planned, installed)
+        files = [manager.file_of(package, _folder(step)) for package in displaced]
         new = _still_there(_driver_only(planned.new), installed)
         if all(files) and (files or new):
             ours = {package.name for package in (*planned.add, *planned.remove)}
@@ -99,9 +98,7 @@ def _state(manager: Manager, planned: Transaction, kernels: list[str]) -> dict[s
         "fabric_manager": system.run(["systemctl", "is-enabled", FABRIC_SERVICE]).stdout.strip() == "enabled",
         "release": release,
         "kernels": modules.kernels_on_disk(system),
-        "working": [
-            kernel for kernel in kernels if release and not modules.obstacle(system, kernel, release)
-        ],
+        "working": [each for each in kernels if release and not modules.obstacle(system, each, release)],
     }
 
 
@@ -140,11 +137,8 @@ def _displaced(manager: Manager, planned: Transaction, installed: list[Package])
 def _restore_holds(manager: Manager, step: Step) -> None:
     """Put back the holds of packages at a version that we held. Any other hold is someone else's."""
     before, planned = _packages(step["found"]["components"]), _transaction(step)
-    ours = [
-        p
-        for p in manager.installed()
-        if versions([p]) <= versions([*before, *naming.components(planned.add)])
-    ]
+    held_by_us = versions([*before, *naming.components(planned.add)])
+    ours = [package for package in manager.installed() if versions([package]) <= held_by_us]
     held = {package.key for package in before if package.held}
     manager.hold([package for package in ours if package.key not in held], False)
     if planned.add:

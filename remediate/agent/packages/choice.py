@@ -26,12 +26,8 @@ class Choice(NamedTuple):
 
 def releases(offers: Sequence[Package]) -> list[str]:
     """List the releases that have a kernel module on offer, newest first."""
-    found = {
-        offer.release
-        for offer in offers
-        if naming.in_family(offer.name)
-        and (naming.MODULES.match(offer.name) or role(offer.name) in CLOSED_DRIVERS)
-    }
+    family = [offer for offer in offers if naming.in_family(offer.name)]
+    found = {o.release for o in family if naming.MODULES.match(o.name) or role(o.name) in CLOSED_DRIVERS}
     return sorted(filter(None, found), key=numbers, reverse=True)
 
 
@@ -74,12 +70,9 @@ def first_driver(offers: Sequence[Package], release: str, open_modules: bool, nv
 def _pins(offers: Sequence[Package], release: str) -> list[Package]:
     """Choose a release's packages. Where two repositories have it, the one with more parts supplies all."""
     branch = release.partition(".")[0]
-    matching = {
-        offer
-        for offer in offers
-        if naming.in_family(offer.name)
-        and (offer.release == release or (PREBUILT.match(offer.name) and branch_in(offer.name) == branch))
-    }
+    family = [offer for offer in offers if naming.in_family(offer.name)]
+    matching = {offer for offer in family if offer.release == release}
+    matching |= {offer for offer in family if PREBUILT.match(offer.name) and branch_in(offer.name) == branch}
     names = Counter(offer.version for offer in matching if offer.release)
     ranked = sorted(matching, key=lambda offer: (names[offer.version], numbers(offer.version), offer))
     return list({offer.key: offer for offer in ranked}.values())

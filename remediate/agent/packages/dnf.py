@@ -48,21 +48,15 @@ class Dnf(Manager):
         add, going = read_table(table)
         # dnf cannot install and remove by one command, so rpm is asked who needs what it will erase.
         leftovers = without(drop, [*add, *going])
-        needs = [
-            "rpm",
-            "-q",
-            f"--qf={RPM_FORMAT}",
-            "--whatrequires",
-            *(package.name for package in leftovers),
-        ]
+        names = [package.name for package in leftovers]
+        needs = ["rpm", "-q", f"--qf={RPM_FORMAT}", "--whatrequires", *names]
         dependents = _packages(self.run(needs).stdout) if leftovers else []
         keys = {package.key for package in (*add, *going, *leftovers, *dependents)}
         return Transaction(add, [package for package in self.installed() if package.key in keys])
 
     def automatic(self, packages: Sequence[Package]) -> list[str]:
-        chosen = _packages(
-            self.must(self._reading("--disablerepo=*", "repoquery", "--userinstalled", LISTING))
-        )
+        query = self._reading("--disablerepo=*", "repoquery", "--userinstalled", LISTING)
+        chosen = _packages(self.must(query))
         return [package.key for package in without(packages, chosen)]
 
     def file_names(self, package: Package) -> str:
@@ -80,9 +74,8 @@ class Dnf(Manager):
 
     def fetch(self, packages: Sequence[Package], folder: str) -> str:
         self.refresh()
-        return self.run(
-            self._reading("download", f"--destdir={folder}", *_specs(packages)), WRITE_SECONDS
-        ).complaint
+        download = self._reading("download", f"--destdir={folder}", *_specs(packages))
+        return self.run(download, WRITE_SECONDS).complaint
 
     def download(self, transaction: Transaction) -> None:
         self.must(
@@ -112,16 +105,14 @@ class Dnf(Manager):
         if again:
             self.must(["rpm", "--erase", "--justdb", "--noscripts", "--nodeps", *_specs(again)])
         # To rpm's exit status a failing script may be an error, though the package went in. The caller looks.
-        self.warning = self.run(
-            ["rpm", "--upgrade", "--oldpackage", "--replacepkgs", *files], WRITE_SECONDS
-        ).complaint
+        upgrade = ["rpm", "--upgrade", "--oldpackage", "--replacepkgs", *files]
+        self.warning = self.run(upgrade, WRITE_SECONDS).complaint
 
     def mark(self, packages: Sequence[Package], automatic: bool) -> None:
         verbs = ("user", "dependency") if self.name == "dnf5" else ("install", "remove")
         if packages:
-            self.must(
-                self._command("--disablerepo=*", "--assumeyes", "mark", verbs[automatic], *_specs(packages))
-            )
+            marking = ["mark", verbs[automatic], *_specs(packages)]
+            self.must(self._command("--disablerepo=*", "--assumeyes", *marking))
 
     @property
     def _cache(self) -> str:

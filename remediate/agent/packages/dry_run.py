@@ -47,9 +47,8 @@ def _plan_swap(manager: Manager, request: SwapRequest) -> dict[str, Any]:
                 chosen = choice.choose(installed, offers, release, request["kernels"])
             else:
                 chosen = choice.first_driver(offers, release, request["open_modules"], request["nvswitch"])
-            transaction = _resolve(
-                manager, chosen._replace(wanted=chosen.wanted + plugin), installed, release
-            )
+            with_plugin = chosen._replace(wanted=chosen.wanted + plugin)
+            transaction = _resolve(manager, with_plugin, installed, release)
         except Unresolvable as error:
             reply.setdefault("unresolvable", f"{release}: {error}")
             continue
@@ -61,9 +60,8 @@ def _lock_plugin(offers: Sequence[Package], installed: Sequence[Package]) -> lis
     """Choose the version of the lock plugin that goes with the installed plugins, or else the newest."""
     siblings = {package.version for package in installed if package.name == "python3-dnf-plugins-core"}
     plugins = [offer for offer in offers if offer.name == LOCK_PLUGIN]
-    return sorted(plugins, key=lambda plugin: (plugin.version in siblings, naming.numbers(plugin.version)))[
-        -1:
-    ]
+    plugins.sort(key=lambda plugin: (plugin.version in siblings, naming.numbers(plugin.version)))
+    return plugins[-1:]
 
 
 def _resolve(
@@ -82,22 +80,16 @@ def _resolve(
     if strays:
         raise Unresolvable(f"{strays[0].name} would be left at {strays[0].release}")
     had_module = any(naming.MODULES.match(package.name) for package in naming.components(installed))
-    if naming.driver_release(after) != release or (
-        had_module and not any(naming.MODULES.match(part.name) for part in after)
-    ):
+    has_module = any(naming.MODULES.match(part.name) for part in after)
+    if naming.driver_release(after) != release or (had_module and not has_module):
         raise Unresolvable("no package of the kernel module matches the installed ones")
     return transaction
 
 
 def _describe(manager: Manager, transaction: Transaction, wanted: Sequence[Package]) -> dict[str, Any]:
     offered = {(p.name, p.version) for p in manager.offers([package.name for package in transaction.remove])}
-    unobtainable = [
-        package
-        for package in transaction.remove
-        if (package.name, package.version) not in offered
-        and not manager.copy_on_disk(package)
-        and not manager.can_repack()
-    ]
+    withdrawn = [package for package in transaction.remove if (package.name, package.version) not in offered]
+    unobtainable = [each for each in withdrawn if not manager.copy_on_disk(each) and not manager.can_repack()]
     return {
         "add": transaction.add,
         "remove": transaction.remove,

@@ -170,9 +170,8 @@ class Manager(ABC):
             if done.ok or not LOCK_TAKEN.search(done.stderr):
                 return done
             if self.system.now() >= deadline:
-                raise AgentError(
-                    f"another program locked the package database for {LOCK_SECONDS} s ({done.complaint})"
-                )
+                locked = f"another program locked the package database for {LOCK_SECONDS} s"
+                raise AgentError(f"{locked} ({done.complaint})")
             self.system.sleep(LOCK_POLL_SECONDS)
 
     def must(self, argv: Sequence[str], timeout: float = WRITE_SECONDS) -> str:

@@ -67,9 +67,8 @@ def _field(system: System, kernel: str, name: str, field: str) -> str:
 def _is_trusted(system: System, signer: str, serial: str) -> bool:
     """Whether the signing key is enrolled. All DKMS keys share an issuer, so the serial must match too."""
     listing = "".join(system.run(["mokutil", option]).stdout for option in ("--list-enrolled", "--db"))
-    serials = [
-        _number(short or long) for short, long, issuer in CERTIFICATE.findall(listing) if signer in issuer
-    ]
+    certificates = CERTIFICATE.findall(listing)
+    serials = [_number(short or long) for short, long, issuer in certificates if signer in issuer]
     if serials:
         return _number(serial) in serials
     # Distributions build the keys of their own modules into the kernel, where mokutil does not look.

@@ -57,9 +57,8 @@ def in_family(name: str) -> bool:
 def goes_with_driver(package: Package) -> bool:
     """Whether a swap may remove it. Exporters, DCGM and GPUDirect Storage have only the name in common."""
     kinds = PREBUILT, ACCESSORIES, SATELLITES
-    return in_family(package.name) and bool(
-        package.release or any(kind.match(package.name) for kind in kinds)
-    )
+    is_part = package.release or any(kind.match(package.name) for kind in kinds)
+    return in_family(package.name) and bool(is_part)
 
 
 def numbers(version: str) -> list[int]:
@@ -86,11 +85,8 @@ def role(name: str) -> str:
 
 def driver_release(installed: Iterable[Package]) -> str | None:
     """The version of the kernel module's packages, or else of most others."""
-    core = [
-        package
-        for package in installed
-        if in_family(package.name) and package.release and not ACCESSORIES.match(package.name)
-    ]
+    versioned = [package for package in installed if in_family(package.name) and package.release]
+    core = [package for package in versioned if not ACCESSORIES.match(package.name)]
     votes = Counter(package.release or "" for package in core if not FABRIC.match(package.name))
     modules = {package.release for package in core if MODULES.match(package.name)}
     return max(votes, key=lambda found: (found in modules, votes[found], numbers(found)), default=None)
@@ -114,10 +110,5 @@ def out_of_step(installed: Iterable[Package]) -> list[Package]:
     release = driver_release(parts)
     # A transitional package of an older branch is harmless beside its successor.
     in_step = {role(part.name) for part in parts if part.release == release}
-    return [
-        part
-        for part in parts
-        if release
-        and (FABRIC.match(part.name) or LIBRARIES.match(part.name))
-        and role(part.name) not in in_step
-    ]
+    exact = [part for part in parts if FABRIC.match(part.name) or LIBRARIES.match(part.name)]
+    return [part for part in exact if release and role(part.name) not in in_step]

@@ -179,9 +179,8 @@ def _needs_passphrase(system: System) -> list[str]:
             volumes.append(name)
     words = (system.text("/proc/cmdline") or "").split()
     if not volumes and not system.value("/etc/crypttab"):
-        volumes = [
-            word for word in words if word.startswith(("rd.luks.uuid=", "rd.luks.name=", "cryptdevice="))
-        ]
+        encrypted = ("rd.luks.uuid=", "rd.luks.name=", "cryptdevice=")
+        volumes = [word for word in words if word.startswith(encrypted)]
     if any(word.startswith("root=ZFS=") for word in words):
         keys = system.run(["zfs", "get", "-H", "-o", "name,value", "keylocation"]).stdout
         volumes += [line.split("\t")[0] for line in keys.splitlines() if line.endswith("\tprompt")]

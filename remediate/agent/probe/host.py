@@ -13,13 +13,6 @@ LOG_LINES = re.compile(
     r"IO_PAGE_FAULT|DMAR: |arm-smmu|NVRM: |request_free_mem_region|AER: |BAR \d.*(no space|fail)"
 )
 LOG_LINES_KEPT = 200
-CONTAINER_MARKS = (
-    "/.dockerenv",
-    "/run/.containerenv",
-    "/run/systemd/container",
-    "/.singularity.d",
-    "/run/secrets/kubernetes.io",
-)
 
 
 def read(system: System, unknown: dict[str, str]) -> dict[str, Any]:
@@ -54,7 +47,7 @@ def read(system: System, unknown: dict[str, str]) -> dict[str, Any]:
             "name": release.get("PRETTY_NAME"),
         },
         "hypervisor": _hypervisor(system, cpuinfo),
-        "container": any(map(system.exists, CONTAINER_MARKS)),
+        "container": system.in_container(),
         "iommu": _iommu(system),
     }
 
@@ -76,15 +69,13 @@ def _first_cpu(system: System) -> dict[str, str]:
         first = system.read("/proc/cpuinfo", 8192).decode("utf-8", "replace").split("\n\n")[0]
     except OSError:
         return {}
-    return {
-        key.strip(): value.strip() for key, _, value in (line.partition(":") for line in first.splitlines())
-    }
+    fields = (line.partition(":") for line in first.splitlines())
+    return {key.strip(): value.strip() for key, _, value in fields}
 
 
 def _cpu(system: System, cpuinfo: dict[str, str]) -> dict[str, Any]:
-    vendor = CPU_VENDORS.get(
-        cpuinfo.get("vendor_id", ""), "arm" if "CPU implementer" in cpuinfo else "unknown"
-    )
+    otherwise = "arm" if "CPU implementer" in cpuinfo else "unknown"
+    vendor = CPU_VENDORS.get(cpuinfo.get("vendor_id", ""), otherwise)
     grace = system.value("/sys/devices/soc0/soc_id") == "jep106:036b:0241"
     return {
         "vendor": vendor,

@@ -10,7 +10,6 @@ from typing import Any
 from .. import forked
 from ..errors import AgentError
 from ..extension_caches import Mounts
-from ..process import FIRST_ORDINARY_UID
 from ..system import System
 
 CONF = "/etc/nccl.conf"
@@ -26,9 +25,8 @@ MOST_HOMES, HOME_SECONDS, SIZE_LIMIT = 200, 2.0, 1 << 18
 def read(system: System) -> dict[str, Any]:
     files = {path: text for path in FILES if (text := system.text(path)) is not None}
     mounts, info = Mounts(system), system.stat(CONF)
-    texts = {
-        path: _text(system, path) for pattern in (ENVIRONMENT, *SCRIPTS) for path in system.glob(pattern)
-    }
+    scripts = [path for pattern in (ENVIRONMENT, *SCRIPTS) for path in system.glob(pattern)]
+    texts = {path: _text(system, path) for path in scripts}
     texts.update(_in_homes(system, mounts))
     user_files = {path: text for path, text in texts.items() if path.endswith(USER_CONF) and text.strip()}
     exports = {path: _exports(path, text) for path, text in texts.items() if not path.endswith(USER_CONF)}
@@ -50,9 +48,7 @@ def read(system: System) -> dict[str, Any]:
 def _in_homes(system: System, mounts: Mounts) -> dict[str, str]:
     """Read users' NCCL settings. Of homes on a server, which can hang, only the login's is read."""
     login = system.account(system.environment().get("SUDO_USER") or system.uid)
-    others = (
-        [a for a in system.accounts() if not a.uid or a.uid >= FIRST_ORDINARY_UID] if not system.uid else []
-    )
+    others = [] if system.uid else system.people()
     texts, elsewhere = {}, []
     for account in {*others[:MOST_HOMES], *filter(None, [login])}:
         if account != login and not _on_local_disk(system, mounts, account.home):

@@ -54,9 +54,8 @@ def _subnets(system: System) -> list[tuple[str, str]]:
     for line in (system.text("/proc/net/if_inet6") or "").splitlines():
         address, _, length, scope, _, name = line.split()
         if scope == "00":
-            found.append(
-                (str(ipaddress.IPv6Network((int(address, 16), int(length, 16)), strict=False)), name)
-            )
+            subnet = ipaddress.IPv6Network((int(address, 16), int(length, 16)), strict=False)
+            found.append((str(subnet), name))
     return found
 
 
@@ -67,9 +66,6 @@ def _carries_traffic(system: System, interface: str) -> bool:
 
 
 def _listening_ports(system: System) -> set[int]:
-    rows = (
-        line.split()
-        for name in ("tcp", "tcp6")
-        for line in (system.text("/proc/net/" + name) or "").splitlines()
-    )
+    tables = (system.text("/proc/net/" + name) or "" for name in ("tcp", "tcp6"))
+    rows = (line.split() for table in tables for line in table.splitlines())
     return {int(row[1].rpartition(":")[2], 16) for row in rows if row[3:4] == [LISTENING]}

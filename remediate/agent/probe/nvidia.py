@@ -41,10 +41,8 @@ def _installation(system: System) -> dict[str, Any]:
     dwords = re.search(r'(?m)^RegistryDwords: "(.*)"', system.text("/proc/driver/nvidia/params") or "")
     libraries = [path for folder in LIBRARY_FOLDERS for path in system.glob(folder + "/libnvidia-ml.so.*.*")]
     # Debian renames the module, and loads it through an alias.
-    on_disk = (
-        _version(system.run(["modinfo", "-F", "version", name]).stdout)
-        for name in ("nvidia", "nvidia-current")
-    )
+    names = ("nvidia", "nvidia-current")
+    on_disk = (_version(system.run(["modinfo", "-F", "version", name]).stdout) for name in names)
     installation: dict[str, Any] = {
         "on_disk": next(filter(None, on_disk), None),
         "libraries": sorted({path.rpartition(".so.")[2] for path in libraries}),

@@ -33,23 +33,20 @@ def _libvirt(system: System) -> list[dict[str, str]]:
         text = re.sub(r"(?s)<!--.*?-->", "", system.text(path) or "")
         # An address outside these elements is where the guest sees the device.
         sources = re.findall(r"(?s)<(source|forward)\b[^>]*(?<!/)>(.*?)</\1>", text)
-        for attributes in (
-            found for _, inside in sources for found in re.findall(r"<address\b([^>]*)>", inside)
-        ):
+        addresses = (found for _, inside in sources for found in re.findall(r"<address\b([^>]*)>", inside))
+        for attributes in addresses:
             fields = dict(re.findall(r"""(\w+)\s*=\s*["']([^"']*)""", attributes))
             if {"bus", "slot"} <= set(fields):
                 numbers = (fields.get(name, "0") for name in ("domain", "bus", "slot", "function"))
-                address = "{:04x}:{:02x}:{:02x}.{:x}".format(
-                    *(int(n, 16 if "x" in n else 10) for n in numbers)
-                )
+                domain, bus, slot, function = (int(n, 16 if "x" in n else 10) for n in numbers)
+                address = f"{domain:04x}:{bus:02x}:{slot:02x}.{function:x}"
                 claims.append(_claim(address, f"libvirt's {path.rpartition('/')[2][:-4]}"))
     return claims
 
 
 def _proxmox(system: System) -> list[dict[str, str]]:
-    mappings = dict(
-        re.findall(r"(?m)^(\S+)\n((?:[ \t]+.*\n?)+)", system.text("/etc/pve/mapping/pci.cfg") or "")
-    )
+    listing = system.text("/etc/pve/mapping/pci.cfg") or ""
+    mappings = dict(re.findall(r"(?m)^(\S+)\n((?:[ \t]+.*\n?)+)", listing))
     node = (system.value("/proc/sys/kernel/hostname") or "").partition(".")[0]
     claims = []
     for path in system.glob("/etc/pve/qemu-server/*.conf"):
@@ -68,9 +65,6 @@ def _reserved_for_vfio(system: System) -> list[dict[str, str]]:
     for path in system.glob("/etc/modprobe.d/*.conf"):
         lists += re.findall(r"(?m)^\s*options\s+vfio[-_]pci\s.*?\bids=(\S+)", system.text(path) or "")
     ids = [entry[:9] for found in lists for entry in found.strip("\"'").lower().split(",")]
-    overrides = [
-        path.rpartition("pci-")[2]
-        for path in system.glob("/etc/driverctl.d/pci-*")
-        if system.value(path) == "vfio-pci"
-    ]
+    rules = system.glob("/etc/driverctl.d/pci-*")
+    overrides = [path.rpartition("pci-")[2] for path in rules if system.value(path) == "vfio-pci"]
     return [_claim(device, "vfio-pci's settings") for device in ids + overrides]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Iterator, NamedTuple
 
-from ..process import FIRST_ORDINARY_UID, Account
+from ..process import Account
 from ..system import System
 
 OWN_PREFIX = "/opt/remediate/verifier"
@@ -100,7 +100,7 @@ def in_home(system: System, account: Account) -> list[Installation]:
 
 
 def _home_owners(system: System) -> list[Account]:
-    accounts = [each for each in system.accounts() if each.uid == 0 or each.uid >= FIRST_ORDINARY_UID]
+    accounts = system.people()
     # Directory services often list nobody, yet answer for a name.
     accounts += filter(None, map(system.account, system.listdir("/home")))
     return sorted(set(accounts), key=lambda account: account.uid)

@@ -68,9 +68,8 @@ def choose(
     account = wanted if wanted.uid or trusted else _in_place_of_root(system, argv, cwd) or wanted
     warnings = []
     if named and named.uid != account.uid:
-        warnings.append(
-            f"{argv[0]} runs as {account.name}, not {named.name}: an ordinary user can modify it."
-        )
+        reason = "an ordinary user can modify it"
+        warnings.append(f"{argv[0]} runs as {account.name}, not {named.name}: {reason}.")
     if found is None and len(argv) == 1:
         found = _installed_for(system, argv[0], account)
     # sudo may keep the login's HOME, from which Python would load that user's packages as root.
@@ -117,9 +116,8 @@ def _installed_for(system: System, python: str, account: Account) -> Installatio
     if not found and prefix == "/usr":
         found = installations.under(system, "/usr/local")
     if not found and python.startswith(account.home + "/"):
-        found = [
-            each for each in installations.in_home(system, account) if each.python.startswith(prefix + "/")
-        ]
+        in_home = installations.in_home(system, account)
+        found = [each for each in in_home if each.python.startswith(prefix + "/")]
     return found[0] if found else None
 
 

@@ -11,7 +11,6 @@ from typing import Iterable, Iterator
 from ..system import System
 
 ANYONE = -1  # a group or the world may write, so no single owner can be named
-LINK_LIMIT = 40
 _SHARED_PREFIXES = ("", "/usr", "/usr/local")
 
 
@@ -48,24 +47,17 @@ def _on_the_way(system: System, path: str) -> list[os.stat_result]:
     return leading + steps[-1:]
 
 
-def _resolve(system: System, path: str) -> Iterator[tuple[str, os.stat_result]]:
-    resolved, pending, links = "", path.split("/"), 0
-    while pending and links <= LINK_LIMIT:
-        part = pending.pop(0)
-        if part == "..":
-            resolved = resolved.rpartition("/")[0]
-        elif part not in ("", "."):
-            candidate = f"{resolved}/{part}"
-            info = system.stat(candidate, follow=False)
-            if info is None:
-                return
-            yield candidate, info
-            if stat.S_ISLNK(info.st_mode):
-                target = system.readlink(candidate) or ""
-                resolved = "" if target.startswith("/") else resolved
-                pending, links = target.split("/") + pending, links + 1
-            else:
-                resolved = candidate
+def _resolve(system: System, path: str) -> list[tuple[str, os.stat_result]]:
+    steps = []
+
+    def visit(step: str) -> bool:
+        info = system.stat(step, follow=False)
+        if info:
+            steps.append((step, info))
+        return info is not None
+
+    system.resolve(path, visit)
+    return steps
 
 
 def _inside(system: System, folder: str, walked: set[tuple[int, int]]) -> Iterator[os.stat_result]:
@@ -104,6 +96,4 @@ def _libraries(system: System, python: str) -> Iterator[str]:
 
 def _sees_system_packages(system: System, prefix: str) -> bool:
     settings = system.text(f"{prefix}/pyvenv.cfg") or ""
-    return bool(
-        re.search(r"^include-system-site-packages\s*=\s*true", settings, re.MULTILINE | re.IGNORECASE)
-    )
+    return bool(re.search(r"(?mi)^include-system-site-packages\s*=\s*true", settings))

@@ -62,11 +62,8 @@ class Task(NamedTuple):
 
 def tasks(checks: Sequence[str], gpus: Sequence[int]) -> list[Task]:
     everyone, root = tuple(gpus), gpus[0]
-    planned = [
-        Task(check, check, pair)
-        for check in ("copy", "strided_copy")
-        for pair in itertools.permutations(gpus, 2)
-    ]
+    ordered_pairs = list(itertools.permutations(gpus, 2))
+    planned = [Task(check, check, pair) for check in ("copy", "strided_copy") for pair in ordered_pairs]
     for other in gpus[1:]:
         planned.append(Task("data_parallel", "scatter", (root, other)))
         planned.append(Task("data_parallel", "gather", (other, root)))

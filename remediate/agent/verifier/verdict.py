@@ -48,12 +48,8 @@ def judge(
 
 
 def unverified(cause: Cause, summary: str) -> dict[str, Any]:
-    return {
-        "result": "unverified",
-        "summary": summary,
-        "cause": cause,
-        "next_step": obstacles.NEXT_STEPS[cause],
-    }
+    next_step = obstacles.NEXT_STEPS[cause]
+    return {"result": "unverified", "summary": summary, "cause": cause, "next_step": next_step}
 
 
 def _worst(finished: list[Finished]) -> Finished:

@@ -8,7 +8,7 @@ from typing import Literal
 
 from pydantic import ConfigDict, Field
 
-from remediate.model.record import Record
+from remediate.model import Record
 from remediate.util.toml import tomllib
 
 FOLDER = Path(__file__).parent

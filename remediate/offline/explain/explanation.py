@@ -3,8 +3,7 @@
 from collections.abc import Iterable
 from typing import Literal, cast
 
-from remediate.model.findings import Cause, Finding, Severity
-from remediate.model.record import Record
+from remediate.model import Cause, Finding, Record, Severity
 from remediate.offline.explain import narrowing, ranking
 from remediate.offline.explain.catalogue import Catalogue
 from remediate.offline.explain.narrowing import NodeState
@@ -61,9 +60,8 @@ def explain(scan: Scan, catalogue: Catalogue, state: NodeState | None = None) ->
     clues = ranking.clues_in(scan, catalogue, state.gpus if state else frozenset())
     suspects = ranking.suspects_from(clues, catalogue)
     named = ranking.in_order(suspects)
-    excluded = (
-        narrowing.narrow(suspects, state, ranking.checks_that_settle(clues), catalogue) if state else {}
-    )
+    checks = ranking.checks_that_settle(clues)
+    excluded = narrowing.narrow(suspects, state, checks, catalogue) if state else {}
     ranked = ranking.in_order(suspects) or [_nothing_left(scan, named)]
     blames = catalogue.causes[ranked[0].cause].blames
     confidence = _confidence(ranked[0])

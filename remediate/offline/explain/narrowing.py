@@ -5,12 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from remediate.diagnosis import diagnose
-from remediate.model import acs_topology
-from remediate.model.findings import Finding
+from remediate.model import Finding, Settings, Snapshot, Verification, acs_topology
 from remediate.model.pci import IommuMode, PciDevice, PciTree
-from remediate.model.settings import Settings
-from remediate.model.snapshot import Snapshot
-from remediate.model.verification import Verification
 from remediate.offline.explain.catalogue import Catalogue
 from remediate.offline.explain.ranking import LIKELY, NOT_THE_NODE, UNKNOWN, Suspect
 from remediate.report.model import NodeReport
@@ -73,9 +69,8 @@ def _exclude(
     driver: str | None,
 ) -> None:
     if iommu in ("passthrough", "off"):
-        state.excluded["iommu-translated"] = (
-            f"the IOMMU is {'off' if iommu == 'off' else 'in passthrough mode'}"
-        )
+        mode = "off" if iommu == "off" else "in passthrough mode"
+        state.excluded["iommu-translated"] = f"the IOMMU is {mode}"
     ports = acs_topology.ports_between(tree, gpus, "root")
     if len(gpus) > 1 and all(port.acs_known for port in ports) and not acs_topology.redirecting(ports):
         state.excluded["acs"] = "no port between the GPUs redirects"
@@ -90,9 +85,7 @@ def _place(state: NodeState, hypervisor: str | None, without_iommu: bool) -> Non
     if hypervisor is None:
         state.excluded["guest-p2p"] = "the node is not a virtual machine"
     elif without_iommu and all(finding.cause != "guest-p2p" for finding in state.findings):
-        guest = Finding(
-            cause="guest-p2p", evidence=f"the node is a guest of {hypervisor}", severity="warning"
-        )
+        guest = Finding.warning("guest-p2p", f"the node is a guest of {hypervisor}")
         state.findings = [*state.findings, guest]
 
 
@@ -125,12 +118,8 @@ def narrow(
 def _covers(verification: Verification, checks: set[str]) -> bool:
     """Whether a verification tested what the job did. Passing copies say nothing about a hang in NCCL."""
     run = verification.checks_run
-    return (
-        not verification.checks
-        or "site_command" in run
-        or checks <= run
-        or ("ddp" in run and "copy" not in checks)
-    )
+    ddp_covers_it = "ddp" in run and "copy" not in checks
+    return not verification.checks or "site_command" in run or checks <= run or ddp_covers_it
 
 
 def _after_failure(

@@ -100,9 +100,8 @@ def scan(blocks: Iterable[bytes], signatures: Sequence[Signature]) -> Scan:
             if pattern.signature.positional:
                 pattern.last_block = block
             elif pattern.device_finder:
-                _note_devices(
-                    pattern.device_finder, block, result.devices.setdefault(pattern.signature.id, {})
-                )
+                known = result.devices.setdefault(pattern.signature.id, {})
+                _note_devices(pattern.device_finder, block, known)
             elif not pattern.located:
                 pattern.located = True
                 line = block.line_at(next(iter(pattern.matches(block))).start())

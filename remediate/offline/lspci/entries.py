@@ -45,9 +45,8 @@ class Entry:
 def split(text: str, name: str) -> list[Entry]:
     """Split the text into entries, in order. A function that is listed twice has two."""
     entries: list[Entry] = []
-    lines = [
-        _MARGIN.sub("", " ".join(_COLOUR.sub("", raw[:LINE_LIMIT]).split())) for raw in text.splitlines()
-    ]
+    uncoloured = (_COLOUR.sub("", raw[:LINE_LIMIT]) for raw in text.splitlines())
+    lines = [_MARGIN.sub("", " ".join(line.split())) for line in uncoloured]
     for line in lines:
         heading, row = _HEADING.fullmatch(line), _HEX_ROW.fullmatch(line)
         if heading and not heading["title"].startswith('"'):

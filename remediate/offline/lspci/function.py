@@ -102,11 +102,8 @@ def _from_lines(entry: Entry) -> dict[str, Any]:
     # A single -v names the capability and leaves its registers out.
     acs, has_acs = _acs(entry), entry.find(r"Capabilities: .*Access Control Services") is not None
     # Only an entry that no filter has thinned out can show that there is no such capability.
-    whole = (
-        entry.find(r"Capabilities: \[")
-        and entry.find("Control: |Flags: ")
-        and not entry.find(".*<access denied>")
-    )
+    verbose = entry.find(r"Capabilities: \[") and entry.find("Control: |Flags: ")
+    whole = verbose and not entry.find(".*<access denied>")
     return {
         "driver": driver and driver[1],
         "iommu_group": group and int(group[1]),
@@ -131,9 +128,8 @@ def _acs(entry: Entry) -> Acs | None:
 
 
 def _link(entry: Entry) -> Link | None:
-    now, most = (
-        entry.find(rf"{label}:.*?Speed (\d+(?:\.\d+)?)GT/s.*?Width x(\d+)") for label in ("LnkSta", "LnkCap")
-    )
+    figures = r":.*?Speed (\d+(?:\.\d+)?)GT/s.*?Width x(\d+)"
+    now, most = entry.find(f"LnkSta{figures}"), entry.find(f"LnkCap{figures}")
     if not now or not most or not int(now[2]) or not int(most[2]):
         return None
     return Link(speed=float(now[1]), width=int(now[2]), max_speed=float(most[1]), max_width=int(most[2]))

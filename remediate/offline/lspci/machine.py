@@ -93,11 +93,8 @@ def _not_shown(devices: Sequence[PciDevice], functions: Sequence[Function], grou
     gpus = [device for device in devices if device.is_nvidia_gpu]
     ports = {port.address: port for gpu in gpus for port in tree.above(gpu)}
     unplaced = [each for each in functions if each.device.is_bridge and not each.buses]
-    loose = [
-        gpu
-        for gpu in gpus
-        if _bus(gpu)[1] and (tree.above(gpu) or [gpu])[0].port not in ("root", None, "to-pci")
-    ]
+    tops = [(gpu, (tree.above(gpu) or [gpu])[0]) for gpu in gpus]
+    loose = [gpu for gpu, top in tops if _bus(gpu)[1] and top.port not in ("root", None, "to-pci")]
     loose = loose or [gpu for gpu in gpus if _bus(gpu)[1] and not gpu.parent]
     if loose or (unplaced and not gpus):
         which = addresses(loose) or "each device"

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from remediate.model.snapshot import Snapshot
+from remediate.model import Snapshot
 from remediate.offline.redact.scrubber import Scrubber
 
 Cleaner = Callable[[Any, Scrubber], Any]

@@ -98,9 +98,8 @@ class Scrubber:
         if word.isdigit():
             return f"9{self._number(word):07}"
         parts = re.fullmatch(r"(enx|wlx)(.+)()|()([a-z]+)([0-9]{1,2})", word)
-        before, secret, after = (
-            [part for part in parts.groups() if part is not None] if parts else ("", word, "")
-        )
+        pieces = [part for part in parts.groups() if part is not None] if parts else ["", word, ""]
+        before, secret, after = pieces
         return before + (self.stand_in(secret).upper() if word.isupper() else self.stand_in(secret)) + after
 
 

@@ -89,9 +89,8 @@ class SimulatedDevices(Devices):
             received.view(-1).view(torch.uint8)[size // 3] ^= 4
 
     def scatter(self, tensor: Any, gpus: Sequence[int]) -> list[Any]:
-        return [
-            self._move(part, gpus[0], gpu) for part, gpu in zip(tensor.chunk(len(gpus)), gpus, strict=True)
-        ]
+        parts = tensor.chunk(len(gpus))
+        return [self._move(part, gpus[0], gpu) for part, gpu in zip(parts, gpus, strict=True)]
 
     def gather(self, tensors: Sequence[Any], gpus: Sequence[int], root: int) -> Any:
         return torch.cat([self._move(part, gpu, root) for part, gpu in zip(tensors, gpus, strict=True)])

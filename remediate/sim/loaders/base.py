@@ -45,10 +45,6 @@ class Loader(ABC):
         """Do what installing a kernel package does."""
 
     @abstractmethod
-    def add_argument_by_hand(self, word: str) -> None:
-        """Do what an administrator would, by the distribution's manual."""
-
-    @abstractmethod
     def boot(self) -> Boot: ...
 
     @abstractmethod

@@ -54,7 +54,7 @@ class Bls(grub.Grub):
     def _spread(self, arguments: str) -> None:
         self.disk.write(CMDLINE, arguments + "\n")
         for path in self.disk.glob(f"{ENTRIES}/*.conf"):
-            self._set_line(path, "options ", arguments)
+            self.set_line(path, "options ", arguments)
 
     def _options_of_new_kernel(self) -> str:
         booted = (self.disk.read("/proc/cmdline") or "").split()
@@ -80,27 +80,7 @@ class Bls(grub.Grub):
         """Model `grub2-editenv - set`."""
         self.disk.write(f"{self.folder}/grubenv", grub_script.env_block({**self.environment(), **variables}))
 
-    def add_argument_by_hand(self, word: str) -> None:
-        """Model `grubby --update-kernel=ALL --args=WORD`."""
-
-        def updated(arguments: str) -> str:
-            others = (old for old in arguments.split() if old.partition("=")[0] != word.partition("=")[0])
-            return " ".join([*others, word])
-
-        linux = self.read_settings('printf %s "$GRUB_CMDLINE_LINUX"').stdout
-        if linux:
-            self._set_line(SETTINGS, "GRUB_CMDLINE_LINUX=", f'"{updated(linux)}"')
-        if self.environment().get("kernelopts"):
-            self.set_environment(kernelopts=updated(self.environment()["kernelopts"]))
-        for path in self.disk.glob(f"{ENTRIES}/*.conf"):
-            options = read_keys(self.disk.read(path) or "")["options"][0]
-            if "$kernelopts" not in options.split():
-                self._set_line(path, "options ", updated(options))
-        if self.disk.read(CMDLINE):
-            # It reads this file without `-r`, which costs the backslashes.
-            self.disk.write(CMDLINE, updated((self.disk.read(CMDLINE) or "").replace("\\", "")) + "\n")
-
-    def _set_line(self, path: str, start: str, rest: str) -> None:
+    def set_line(self, path: str, start: str, rest: str) -> None:
         self.disk.write(path, re.sub(f"(?m)^{start}.*", lambda _: start + rest, self.disk.read(path) or ""))
 
     def boot(self) -> Boot:

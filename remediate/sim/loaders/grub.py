@@ -48,21 +48,13 @@ class Grub(Loader):
 
 class DebianGrub(Grub):
     def install(self) -> None:
-        settings = (
-            f'GRUB_DEFAULT=0\nGRUB_CMDLINE_LINUX_DEFAULT="{self.machine.arguments}"\nGRUB_CMDLINE_LINUX=""\n'
-        )
+        settings = f'GRUB_DEFAULT=0\nGRUB_CMDLINE_LINUX_DEFAULT="{self.machine.arguments}"\n'
+        settings += 'GRUB_CMDLINE_LINUX=""\n'
         self.disk.write("/etc/default/grub", settings)
         self.disk.write("/boot/grub/grubenv", grub_script.env_block({}))
 
     def add_kernel(self, release: str) -> None:
         self.disk.write(f"/boot/vmlinuz-{release}", release)
-        self.update_grub()
-
-    def add_argument_by_hand(self, word: str) -> None:
-        settings = self.disk.read("/etc/default/grub") or ""
-        self.disk.write(
-            "/etc/default/grub", settings.replace('GRUB_CMDLINE_LINUX="', f'GRUB_CMDLINE_LINUX="{word} ')
-        )
         self.update_grub()
 
     def update_grub(self) -> None:
@@ -71,9 +63,8 @@ class DebianGrub(Grub):
             self.disk.write("/boot/grub/grub.cfg", menu.stdout)
 
     def boot(self) -> Boot:
-        return grub_script.Grub(self.disk, "/boot/grub", self.can_write, self.clock()).boot(
-            "/boot/grub/grub.cfg"
-        )
+        loader = grub_script.Grub(self.disk, "/boot/grub", self.can_write, self.clock())
+        return loader.boot("/boot/grub/grub.cfg")
 
     def tools(self) -> dict[str, Tool]:
         return {"grub-mkconfig": self.mkconfig, "grub-script-check": script_check, "grub-probe": self.probe}

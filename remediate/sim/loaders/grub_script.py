@@ -172,9 +172,8 @@ class Grub:
     def _load_kernel(self, image: str, words: list[str]) -> None:
         release = image.rpartition("vmlinuz-")[2]
         if self.disk.read(f"/boot/vmlinuz-{release}") is not None:
-            self.loaded = Boot(
-                release, " ".join([f"BOOT_IMAGE={image}", *(f'"{w}"' if " " in w else w for w in words)])
-            )
+            quoted = (f'"{word}"' if " " in word else word for word in words)
+            self.loaded = Boot(release, " ".join([f"BOOT_IMAGE={image}", *quoted]))
 
     def _test(self, words: list[str]) -> bool:
         for joiner, combine in ("-o", any), ("-a", all):
@@ -185,9 +184,8 @@ class Grub:
             return (words[0] == words[2]) == (words[1] == "=")
         if len(words) == 2:
             content = self.disk.read(_path(words[1]))
-            return {"-z": not words[1], "-n": bool(words[1]), "-f": content is not None, "-s": bool(content)}[
-                words[0]
-            ]
+            tests = {"-z": not words[1], "-n": bool(words[1]), "-f": content is not None, "-s": bool(content)}
+            return tests[words[0]]
         return bool(words and words[0])
 
     def _environment(self, action: str, arguments: list[str]) -> bool:
@@ -198,13 +196,10 @@ class Grub:
             return False
         stored = read_env_block(block)
         if action == "load_env":
-            self.variables.update(
-                {name: value for name, value in stored.items() if name in names or not names}
-            )
+            self.variables.update({name: stored[name] for name in stored if name in names or not names})
         elif self.can_write(path):
-            self.disk.write(
-                path, env_block({**stored, **{name: self.variables.get(name, "") for name in names}})
-            )
+            saved = {name: self.variables.get(name, "") for name in names}
+            self.disk.write(path, env_block({**stored, **saved}))
         return action == "load_env" or self.can_write(path)
 
 

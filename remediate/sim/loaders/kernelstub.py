@@ -30,9 +30,6 @@ class Kernelstub(Loader):
         self.disk.write(f"/boot/vmlinuz-{release}", release)
         self.kernelstub([], "")
 
-    def add_argument_by_hand(self, word: str) -> None:
-        self.kernelstub(["--add-options", word], "")
-
     def kernelstub(self, arguments: list[str], stdin: str) -> Completed:
         configuration = json.loads(self.disk.read(CONFIGURATION) or "")
         if isinstance(configuration["user"]["kernel_options"], str):
@@ -40,9 +37,8 @@ class Kernelstub(Loader):
         options = configuration["user"]["kernel_options"]
         if arguments[:1] == ["--add-options"]:
             options += [word for word in arguments[1].split() if word not in options]
-        for (entry, ending), release in zip(
-            (("current", ""), ("oldkern", "-previous")), self.releases(), strict=False
-        ):
+        places = ("current", ""), ("oldkern", "-previous")
+        for (entry, ending), release in zip(places, self.releases(), strict=False):
             self.disk.write(f"{ESP}{FOLDER}/vmlinuz{ending}.efi", release)
             self.disk.write(
                 f"{ESP}/loader/entries/Pop_OS-{entry}.conf",

@@ -19,9 +19,8 @@ class Proxmox(DebianGrub):
     def boot_tool(self, arguments: list[str], stdin: str) -> Completed:
         if arguments != ["refresh"]:
             return Completed(1, "", "USAGE: proxmox-boot-tool <commands> [ARGS]")
-        results = (
-            self.fill(f"/dev/disk/by-uuid/{uuid}") for uuid in (self.disk.read(PARTITIONS) or "").split()
-        )
+        uuids = (self.disk.read(PARTITIONS) or "").split()
+        results = (self.fill(f"/dev/disk/by-uuid/{uuid}") for uuid in uuids)
         return next((result for result in results if not result.ok), Completed(0))
 
     def fill(self, partition: str) -> Completed:
@@ -55,10 +54,6 @@ class ProxmoxToolSystemdBoot(ProxmoxToolGrub):
         super().install()
         self.disk.write(CMDLINE, f"{ROOT_ARGUMENT} {self.machine.arguments}\n")
 
-    def add_argument_by_hand(self, word: str) -> None:
-        self.disk.write(CMDLINE, f"{self._first_line(CMDLINE)} {word}\n")
-        self.boot_tool(["refresh"], "")
-
     def _first_line(self, path: str) -> str:
         return (self.disk.read(path) or "").partition("\n")[0]
 
@@ -77,12 +72,10 @@ class ProxmoxToolSystemdBoot(ProxmoxToolGrub):
                 f"title    Proxmox Virtual Environment\nversion  {release}\noptions  {options}\n"
                 f"linux    {folder}/vmlinuz-{release}\ninitrd   {folder}/initrd.img-{release}\n",
             )
-        pinned = self._first_line("/etc/kernel/next-boot-pin") or self._first_line(
-            "/etc/kernel/proxmox-boot-pin"
-        )
-        self.disk.write(
-            f"{partition}/loader/loader.conf", f"default proxmox-{pinned + '.conf' if pinned else '*'}\n"
-        )
+        pinned = self._first_line("/etc/kernel/next-boot-pin")
+        pinned = pinned or self._first_line("/etc/kernel/proxmox-boot-pin")
+        default = f"{pinned}.conf" if pinned else "*"
+        self.disk.write(f"{partition}/loader/loader.conf", f"default proxmox-{default}\n")
         return Completed(0)
 
     def boot(self) -> Boot:

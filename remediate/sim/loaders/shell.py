@@ -22,6 +22,5 @@ def evaluate(script: str) -> Completed:
         capture_output=True,
         timeout=60,
     )
-    return Completed(
-        done.returncode, done.stdout.decode("utf-8", "surrogateescape"), done.stderr.decode(errors="replace")
-    )
+    output = done.stdout.decode("utf-8", "surrogateescape")
+    return Completed(done.returncode, output, done.stderr.decode(errors="replace"))

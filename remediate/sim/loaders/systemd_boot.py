@@ -118,12 +118,6 @@ class SystemdBoot(Loader):
             f"linux      {folder}/linux\ninitrd     {folder}/initrd.img-{release}\n",
         )
 
-    def add_argument_by_hand(self, word: str) -> None:
-        words = (self.disk.read("/etc/kernel/cmdline") or "").split()
-        self.disk.write("/etc/kernel/cmdline", " ".join([*words, word]) + "\n")
-        for release in self.releases():
-            self.add_kernel(release)
-
     def boot(self) -> Boot:
         return start(self.disk, ESP)
 

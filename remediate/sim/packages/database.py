@@ -66,9 +66,8 @@ class Database:
     def offered(self) -> list[Entry]:
         repository = self.repository
         first = {self.machine.driver, repository.fabric_manager}
-        releases = (
-            {*repository.offers, *first} if repository.offers_installed else set(repository.offers) - first
-        )
+        offers = set(repository.offers)
+        releases = offers | first if repository.offers_installed else offers - first
         entries = []
         for release in sorted(filter(None, releases), reverse=True):
             entries += self.driver(release)
@@ -133,9 +132,8 @@ class Database:
     def _fabric(self, release: str) -> list[Entry]:
         manager = "nvidia-fabric-manager" if self.is_rpm else "nvidia-fabricmanager-{branch}"
         # Nothing in their packages ties them to the driver.
-        return [
-            replace(e, release=None) for e in self._entries((manager, "libnvidia-nscq-{branch}"), release)
-        ]
+        entries = self._entries((manager, "libnvidia-nscq-{branch}"), release)
+        return [replace(entry, release=None) for entry in entries]
 
     def _entries(self, names: Sequence[str], release: str) -> list[Entry]:
         return [

@@ -10,20 +10,21 @@ import shutil
 import tempfile
 from pathlib import Path
 
+from remediate.fixes.verifier import FOLDER as VERIFIER
+from remediate.redact import redacted
+from remediate.settings import Settings
+from remediate.snapshot import Snapshot
+from tests.test_acs import MERGED
+
 from remediate import baseline
 from remediate.agent.process import Completed
 from remediate.cli.arguments import parser
-from remediate.fixes.verifier import FOLDER as VERIFIER
-from remediate.redact import redacted
 from remediate.report.model import Report
-from remediate.settings import Settings
 from remediate.sim.catalogue import MACHINES
 from remediate.sim.node import SimNode
 from remediate.sim.system import SimSystem
-from remediate.snapshot import Snapshot
 from tests.boot.nodes import NODES, ROCKY_9
 from tests.harness import Deployed, contents, declare, fix, roll_back, snapshot_of, visit_to
-from tests.test_acs import MERGED
 
 HERE = Path(__file__).parent
 SCRATCH = Path(tempfile.mkdtemp())

@@ -15,9 +15,8 @@ TIMED_REDUCTIONS = 3
 
 def whole_numbers(seed: int, count: int, below: int = 1 << 16) -> Any:
     """Positive floats whose sums are exact in any order."""
-    return torch.randint(
-        1, below, (count,), generator=torch.Generator().manual_seed(seed), dtype=torch.float32
-    )
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randint(1, below, (count,), generator=generator, dtype=torch.float32)
 
 
 def join(devices: Devices, gpus: list[int], rank: int, rendezvous: str) -> dict[str, Any]:

@@ -99,9 +99,8 @@ def _identify(ordinal: int) -> dict[str, Any]:
     uuid = getattr(properties, "uuid", None)
     address: str | None
     if hasattr(properties, "pci_bus_id"):
-        address = (
-            f"{properties.pci_domain_id:04x}:{properties.pci_bus_id:02x}:{properties.pci_device_id:02x}.0"
-        )
+        domain, bus, slot = properties.pci_domain_id, properties.pci_bus_id, properties.pci_device_id
+        address = f"{domain:04x}:{bus:02x}:{slot:02x}.0"
     else:
         address = _address_from_driver(ordinal)
     return {"name": properties.name, "address": address, "uuid": None if uuid is None else f"GPU-{uuid}"}

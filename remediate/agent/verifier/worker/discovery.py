@@ -34,9 +34,8 @@ def match(wanted: Sequence[Mapping[str, Any]], seen: list[dict[str, Any]]) -> li
         if ordinal is not None:
             known = {**seen[ordinal], **{key: value for key, value in gpu.items() if value}}
             identity = known["name"], known["address"], known["uuid"]
-            matched.append(
-                Gpu(number, ordinal, *identity, gpu.get("link_gb_per_s"), bool(gpu.get("display")))
-            )
+            link, display = gpu.get("link_gb_per_s"), bool(gpu.get("display"))
+            matched.append(Gpu(number, ordinal, *identity, link, display))
     return matched
 
 

@@ -49,11 +49,8 @@ def serve(job: Job, channel: Channel, devices: Devices) -> NoReturn:
 
     # A crash is an expected result, and dumping a CUDA process takes long enough to look like a hang.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    environment = {
-        name: value
-        for name, value in os.environ.items()
-        if name.startswith(("NCCL_", "CUDA_")) or name == "LD_PRELOAD"
-    }
+    relevant = [name for name in os.environ if name.startswith(("NCCL_", "CUDA_")) or name == "LD_PRELOAD"]
+    environment = {name: os.environ[name] for name in relevant}
     channel.send("facts", environment=environment, **devices.describe())
     Runner(job, channel, devices).run()
     channel.send("done")

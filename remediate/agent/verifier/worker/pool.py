@@ -56,9 +56,8 @@ class Pool:
 
     def spawn(self, ranks: list[int | None]) -> list[GpuProcess]:
         """Have a process for each rank, or with [None] one that uses all GPUs. Any of the other kind ends."""
-        self.terminate(
-            [process for rank, process in self._processes.items() if (rank is None) != (None in ranks)]
-        )
+        single = None in ranks
+        self.terminate([each for rank, each in self._processes.items() if (rank is None) != single])
         if self._wedged:
             raise Stopped("late", "an earlier process still holds the GPUs")
         for rank in ranks:
@@ -69,9 +68,7 @@ class Pool:
 
     def terminate(self, processes: list[GpuProcess] | None = None) -> None:
         leaving = list(self._processes.values()) if processes is None else processes
-        self._processes = {
-            rank: process for rank, process in self._processes.items() if process not in leaving
-        }
+        self._processes = {rank: each for rank, each in self._processes.items() if each not in leaving}
         for process in leaving:
             process.kill()
         if not self._await_end(leaving):

@@ -87,15 +87,13 @@ class Runner:
             if each.display:
                 self._channel.send("warning", text=f"GPU {number} drives a display, which a hang can freeze.")
             if each.ordinal not in free_bytes:
-                reply = self._start_up(
-                    discovery.open_gpus, {self._processes[0]: [each.ordinal]}, "cuda-init"
-                )[0]
+                own = {self._processes[0]: [each.ordinal]}
+                reply = self._start_up(discovery.open_gpus, own, "cuda-init")[0]
                 free_bytes[each.ordinal] = reply["free_bytes"][0]
             if free_bytes[each.ordinal] < discovery.NEEDED_BYTES:
                 free, needed = free_bytes[each.ordinal] >> 20, discovery.NEEDED_BYTES >> 20
-                raise Obstacle(
-                    "gpu-memory", f"GPU {number} has {free} MiB free; the checks need {needed} MiB"
-                )
+                lack = f"GPU {number} has {free} MiB free; the checks need {needed} MiB"
+                raise Obstacle("gpu-memory", lack)
 
     def _pointless(self, task: Task) -> bool:
         blocked = any(obstacle.blocks(task) for obstacle in self._obstacles)
@@ -118,9 +116,7 @@ class Runner:
             status = "untested" if cause or stop.how == "late" else "hang" if stop.how == "hang" else "crash"
             result.update(status=status, detail=stop.text)
         if task.uses_nccl:
-            result["transports"] = sorted(
-                {way for process in self._processes for way in process.log.transports}
-            )
+            result["transports"] = sorted({way for each in self._processes for way in each.log.transports})
         return result
 
     def _recover(self, task: Task, status: str) -> None:
@@ -149,9 +145,7 @@ class Runner:
         own = dict(zip(self._processes, shares))
         self._start_up(discovery.open_gpus, own, "cuda-init")
         if task.launches_kernels:
-            self._start_up(
-                training.launch_kernels, own, "check-not-run", lambda other: other.launches_kernels
-            )
+            self._start_up(training.launch_kernels, own, "check-not-run", lambda t: t.launches_kernels)
         if task.operation == "ddp":
             self._start_up(training.load_ddp, own, "check-not-run", lambda other: other.operation == "ddp")
         if group != self._group and group:
@@ -202,9 +196,7 @@ class Runner:
         if not task.in_ranks:
             return {self._processes[0]: {"gpus": self._ordinals(task.gpus), **arguments}}
         gpus = self._ordinals(sorted(task.gpus))
-        return {
-            process: {"gpus": gpus, "rank": rank, **arguments} for rank, process in enumerate(self._processes)
-        }
+        return {each: {"gpus": gpus, "rank": rank, **arguments} for rank, each in enumerate(self._processes)}
 
     def _perform(self, task: Task, result: dict[str, Any]) -> None:
         def ask(function: Callable[..., dict[str, Any]], **arguments: Any) -> list[dict[str, Any]]:
@@ -229,9 +221,8 @@ class Runner:
         if task.operation == "copy":
             link = self._link(task)
             floor = link * SLOW_SHARE[result["p2p"]] if link else SLOW_ON_ANY_LINK_GB_PER_S
-            result.update(
-                ask(copies.copy_rate, size=self._large, expected_gb_per_s=floor)[0], link_gb_per_s=link
-            )
+            rate = ask(copies.copy_rate, size=self._large, expected_gb_per_s=floor)[0]
+            result.update(rate, link_gb_per_s=link)
             if result["gb_per_s"] < floor:
                 allowed = f"its link allows {link:g}" if link else "far below any usual link"
                 result.update(status="slow", detail=f"{result['gb_per_s']:g} GB/s; {allowed}")

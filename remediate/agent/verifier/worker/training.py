@@ -68,9 +68,8 @@ def data_parallel(devices: Devices, gpus: list[int], size: int, seed: int) -> di
     outputs = _train(devices.data_parallel(model, gpus), devices.upload(inputs, gpus[0]))
     devices.synchronize(*gpus)
     found = _within("outputs", damage(outputs.cpu(), inputs * weight + weight + 1))
-    return {
-        "damage": found or _within("gradients", damage(model.weight.grad.cpu(), (inputs * inputs).sum(0)))
-    }
+    found = found or _within("gradients", damage(model.weight.grad.cpu(), (inputs * inputs).sum(0)))
+    return {"damage": found}
 
 
 def ddp(devices: Devices, gpus: list[int], rank: int, size: int, seed: int) -> dict[str, Any]:
