@@ -33,7 +33,7 @@ class Trial(Record):
 
 class TrialPlan(Record):
     steps: tuple[Step, ...]  # the last one arms it
-    args: Args  # what it boots with, less the guard's words
+    args: Args  # what it boots with, less the guard's arguments
     disarm: Write | None = None  # what the guard must write where the loader cannot clear its own flag
 
 

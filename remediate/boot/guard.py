@@ -1,4 +1,4 @@
-"""The words and files that bring a node back from a trial boot that went wrong."""
+"""The arguments and files that bring a node back from a trial boot that went wrong."""
 
 from collections.abc import Sequence
 

@@ -49,13 +49,10 @@ class SystemdBoot(EntryChain):
     @cached_property
     def entries(self) -> Sequence[LoaderEntry]:
         boot = self.snapshot.boot
-        shown = [
-            LoaderEntry(p, text) for p, text in self.files.items() if p not in boot.entries_without_image
-        ]
+        paths = [path for path in self.files if path not in boot.entries_without_image]
+        shown = [LoaderEntry(path, self.files[path]) for path in paths]
         shown = [entry for entry in shown if not entry.name.startswith((TRIAL_PREFIX, "auto-"))]
-        found = {
-            root: [e for e in shown if e.path.startswith(f"{root}/loader/entries/")] for root in LOADER_ROOTS
-        }
+        found = {at: [e for e in shown if e.path.startswith(f"{at}/loader/entries/")] for at in LOADER_ROOTS}
         # Firmware reads only FAT unless it is given a driver, so entries elsewhere are most likely GRUB's.
         fat = [root for root in found if root in boot.mounts and boot.mounts[root].filesystem == "vfat"]
         return self._in_menu_order([entry for root in fat for entry in found[root]] or found["/boot"])

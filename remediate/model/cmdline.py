@@ -1,4 +1,4 @@
-"""Kernel command lines as words, and edits to them. A word is held without its quotes."""
+"""Kernel command lines as lists of arguments, and edits to them. An argument is held without its quotes."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -8,7 +8,7 @@ from remediate.model.record import Record
 TRIAL_KEY = "remediate.trial"
 INIT_SEPARATOR = "--"
 
-# Each word with one of these keys adds to the others; for other keys the last value wins.
+# Each argument with one of these keys adds to the others; for other keys the last value wins.
 LISTS = frozenset(
     [
         "acpi_osi",

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import (
     BaseModel,
@@ -53,6 +53,7 @@ Count = Annotated[int, BeforeValidator(_no_boolean), Field(ge=1)]
 Share = Annotated[str, BeforeValidator(_share)]
 Text = Annotated[str, Field(pattern=r"^[^\x00]*[^\x00\s][^\x00]*$")]
 Listed = BeforeValidator(_listed)
+ReportFormat = Literal["json", "junit", "prometheus", "html"]
 
 
 class Settings(BaseModel):
@@ -111,12 +112,7 @@ class Settings(BaseModel):
 
     # Reports
     report: Path | None = None
-    report_formats: Annotated[tuple[Literal["json", "junit", "prometheus", "html"], ...], Listed] = (
-        "json",
-        "junit",
-        "prometheus",
-        "html",
-    )
+    report_formats: Annotated[tuple[ReportFormat, ...], Listed] = get_args(ReportFormat)
 
     # The texts of the files that `boards` and `nccl_templates` name. engine/config.py loads them.
     _texts: dict[str, dict[Path, str]] = {}

@@ -26,8 +26,9 @@ def fixes(ran):
     return [change["fix"] for change in ran.json["plan"]]
 
 
-def test_the_ladder_is_that_of_the_main_deploy():
-    (written,) = re.findall(r"ladder=(\[.*?\])", (ROOT / "deploy/fix_p2p.py").read_text(), re.DOTALL)
+@pytest.mark.parametrize("deploy", ["fix_p2p.py", "onboard.py"])
+def test_the_ladder_is_that_of_the_deploys(deploy):
+    (written,) = re.findall(r"ladder=(\[.*?\])", (ROOT / "deploy" / deploy).read_text(), re.DOTALL)
     assert list(LADDER) == eval(written, vars(p2p))
 
 

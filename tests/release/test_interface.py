@@ -6,8 +6,10 @@ import pytest
 
 from remediate.cli import main
 from remediate.cli.arguments import parser
+from remediate.fixes import declared
 from remediate.model.settings import Settings
 from remediate.model.snapshot import Snapshot
+from remediate.planning.plan import Goal
 from remediate.report.model import Report
 from tests.harness import Deployed
 from tests.release import surface
@@ -64,3 +66,35 @@ def test_the_releases_deploy_files_and_inventory_still_work(tmp_path):
         deploy, only = RELEASE / "deploy" / name, ("--limit", "@sim/workstation")
         run = Deployed(tmp_path, RELEASE / "lab.py", deploy, *only, verify_command="dma-check", **settings)
         assert (run.status, run.node["result"], run.node["outcome"]) == expected, name
+
+
+@pytest.mark.parametrize(
+    ("given", "fingerprint", "retry_key"),
+    [
+        (
+            {
+                "iommu": "passthrough",
+                "kernel_args": ["a=1"],
+                "acs": "direct",
+                "driver": "550",
+                "install_torch": True,
+            },
+            "0d0593cae86f727c",
+            "7cb0b3aff68a4d43",
+        ),
+        (
+            {
+                "acs_override": "downstream",
+                "nccl_profile": "debug",
+                "nccl_env": {"NCCL_DEBUG": "WARN"},
+                "checks": ["copy"],
+            },
+            "c593afe493144b93",
+            "f71b95b7cbee3ec8",
+        ),
+    ],
+)
+def test_every_fix_keeps_the_digest_that_the_release_stored(given, fingerprint, retry_key):
+    settings = Settings(**given)
+    goal = Goal("repaired", declared.all_of(settings), declared.LADDER)
+    assert (goal.fingerprint(settings), goal.retry_key(settings)) == (fingerprint, retry_key)

@@ -10,15 +10,8 @@ from ..system import System
 
 DEVICES = "/sys/bus/pci/devices"
 ADDRESS = re.compile(r"[0-9a-f]{4,}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
-PORT_TYPES = {
-    0: "endpoint",
-    1: "endpoint",
-    4: "root",
-    5: "upstream",
-    6: "downstream",
-    7: "to-pci",
-    9: "endpoint",
-}
+BRIDGE_TYPES = {4: "root", 5: "upstream", 6: "downstream", 7: "to-pci"}
+PORT_TYPES = {**BRIDGE_TYPES, 0: "endpoint", 1: "endpoint", 9: "endpoint"}
 EXPRESS, ACS = 0x10, 0x000D
 # Intel chipset root ports whose ACS control word lies at +8, as in the kernel's pci/quirks.c.
 WIDE_ACS_PORTS = ((0xA110, 0xA11F), (0xA167, 0xA16A), (0xA290, 0xA29F), (0xA2E7, 0xA2EE), (0x9D10, 0x9D1B))

@@ -6,7 +6,6 @@ import random
 import re
 import subprocess
 import sys
-import tracemalloc
 from pathlib import Path
 
 import pytest
@@ -79,16 +78,26 @@ def test_a_plugin_that_finishes_many_blocks_later_is_not_stuck(explain):
     assert explain(log + "Done.\n" + NOISE * 30_000)["causes"] == ["unknown"]
 
 
-def test_memory_does_not_grow_with_a_line_that_is_dense_with_matches(explain):
+PEAK_MEMORY = """
+import sys, tracemalloc
+from tests.offline.explain.logs import run_explain
+run_explain(sys.argv[1], "--json")
+tracemalloc.start()
+run_explain(sys.argv[2], "--json")
+print(tracemalloc.get_traced_memory()[1], file=sys.stderr)
+"""
+
+
+def test_memory_does_not_grow_with_a_line_that_is_dense_with_matches(explain, tmp_path):
     archive = gzip.compress(GPU_FAULT.strip().encode() * 10_000) * 25
-    explain(GPU_FAULT)
-    tracemalloc.start()
-    try:
-        answer = explain(archive)
-        assert tracemalloc.get_traced_memory()[1] < 12e6
-    finally:
-        tracemalloc.stop()
-    assert answer["causes"] == ["iommu-translated"]
+    assert explain(archive)["causes"] == ["iommu-translated"]
+    warm_up, dense = tmp_path / "warm-up.log", tmp_path / "dense.log.gz"
+    warm_up.write_text(GPU_FAULT)
+    dense.write_bytes(archive)
+    # tracemalloc counts every thread of its process, so this one has no others.
+    command = [sys.executable, "-c", PEAK_MEMORY, warm_up, dense]
+    done = subprocess.run(command, capture_output=True, check=True, cwd=Path(__file__).parents[3])
+    assert int(done.stderr) < 12e6
 
 
 def test_a_truncated_archive_is_read_as_far_as_it_goes_and_says_so(explain):

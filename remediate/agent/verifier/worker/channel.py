@@ -1,4 +1,4 @@
-"""The worker's line to the agent, and its lifeline."""
+"""The worker's line to the agent. The worker ends when it closes."""
 
 from __future__ import annotations
 

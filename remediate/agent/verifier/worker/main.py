@@ -1,4 +1,4 @@
-"""The worker's entry: set the environment, load torch, conduct the checks."""
+"""The worker's entry: set the environment, load torch, run the checks."""
 
 from __future__ import annotations
 

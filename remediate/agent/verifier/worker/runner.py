@@ -1,4 +1,4 @@
-"""Take the crew through the plan, and tell the agent each result as it comes."""
+"""Run the plan's tasks in the GPU processes, and tell the agent each result as it comes."""
 
 from __future__ import annotations
 
