@@ -7,9 +7,9 @@ PYTEST = .venv/bin/python -m pytest
 
 install: .venv/installed
 
-.venv/installed: pyproject.toml
+.venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	.venv/bin/pip install --quiet '$(TORCH)' --editable '.[dev,ansible]'
+	.venv/bin/pip install --quiet --constraint constraints.txt '$(TORCH)' --editable '.[dev,ansible]'
 	touch $@
 
 .venv-cuda/installed:
