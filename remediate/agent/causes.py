@@ -6,7 +6,7 @@ from typing import Literal
 Cause = Literal[
     # Peer-to-peer
     "iommu-translated", "iommu-off", "acs", "acs-override", "acs-changed", "driver-false-p2p", "bar-small",
-    "guest-p2p", "cleared-by-reboot", "unknown",
+    "guest-p2p", "cleared-by-reboot", "intermittent", "unknown",
     # Hardware and driver
     "missing-gpu", "unexpected-gpu", "above-4g", "degraded-link", "hardware", "no-driver", "driver-mismatch",
     "fabric-manager", "uvm-hmm", "gpu-wedged",
@@ -20,7 +20,7 @@ Cause = Literal[
     "bad-setting", "workaround-forbidden", "boot-chain", "boot-settings", "boot-storage", "no-fallback",
     "foreign-one-shot", "reboot-pending", "running-vms", "driver-runfile", "driver-not-packaged",
     "driver-unavailable", "no-way-back", "unrelated-removal", "needs-new-kernel", "package-held",
-    "no-versionlock", "package-manager", "needs-the-node",
+    "no-versionlock", "package-manager", "needs-the-node", "breaks-vms",
     # The run and the fleet
     "workaround", "nothing-helped", "repair-unfinished", "interrupted", "next-boot", "set-elsewhere",
     "vm-host", "drift", "differs-from-siblings", "no-baseline", "baseline-damaged", "drain", "drained",

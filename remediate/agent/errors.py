@@ -7,6 +7,7 @@ class AgentError(Exception):
     """A request could not be carried out. The message names the cause."""
 
     kind: Cause = "failed"
+    next_step = ""
 
 
 class Conflict(AgentError):
@@ -21,3 +22,11 @@ class JournalDamaged(AgentError):
 
 class Locked(AgentError):
     kind = "locked"
+
+
+class RebootRefused(AgentError):
+    """The node stays up, and nothing is left that would take it down later."""
+
+    def __init__(self, message: str, kind: Cause, next_step: str) -> None:
+        super().__init__(message)
+        self.kind, self.next_step = kind, next_step

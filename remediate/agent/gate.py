@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import os
 import stat
@@ -50,8 +51,12 @@ def undo(journal: Journal, change_id: str, cleanup_steps: list[Step]) -> None:
         return
     started = [step for step in change["steps"] if step.get("started")]
     _check_for_conflicts(system, started)
+    later = [
+        each for each in journal.changes[journal.changes.index(change) + 1 :] if each["state"] != "undone"
+    ]
+    found = {step["path"]: _read(system, step["path"]) for step in started if step["kind"] == "write"}
     change["state"] = "undoing"
-    _hand_over_to_later_changes(journal, change)
+    _hand_over_to_later_changes(change, later)
     journal.save()
     for step in cleanup_steps:
         if not _is_as_we_knew_it(system, change, step["path"]):
@@ -72,6 +77,7 @@ def undo(journal: Journal, change_id: str, cleanup_steps: list[Step]) -> None:
         elif step["kind"] == "refresh":
             _run(system, step, step["argv"])
     system.sync()
+    _rebase_later_changes(system, change, later, found)
     change["state"] = "undone"
     change["steps"] = [{"path": step["path"]} for step in change["steps"] if "path" in step]
     if change.get("trial"):
@@ -80,7 +86,8 @@ def undo(journal: Journal, change_id: str, cleanup_steps: list[Step]) -> None:
 
 
 def _is_as_we_knew_it(system: System, change: Change, path: str) -> bool:
-    known = [(step["before"], step.get("content")) for step in change["steps"] if step.get("path") == path]
+    steps = [step for step in change["steps"] if step.get("path") == path]
+    known = [(step["before"], step.get("content")) for step in steps if not step.get("outdated")]
     return any(_read(system, path) in texts for texts in known)
 
 
@@ -178,17 +185,48 @@ def _regenerate(system: System, step: Step) -> None:
     _tidy(system, step)
 
 
-def _hand_over_to_later_changes(journal: Journal, change: Change) -> None:
+def _hand_over_to_later_changes(change: Change, later: list[Change]) -> None:
     """Tell later changes that their saved files are outdated, and leave them our folders to remove."""
     folders = {folder for step in change["steps"] for folder in step.get("new_folders", ())}
     generated = {step["path"] for step in change["steps"] if step["kind"] == "generate"}
-    for later in journal.changes[journal.changes.index(change) + 1 :]:
-        for step in later["steps"]:
+    for other in later:
+        for step in other["steps"]:
             if step.get("kind") == "generate" and step["path"] in generated:
                 step["outdated"] = True
             if "new_folders" in step:
                 inherited = {folder for folder in folders if step["path"].startswith(folder + "/")}
                 step["new_folders"] = sorted(inherited.union(step["new_folders"]), reverse=True)
+
+
+def _rebase_later_changes(
+    system: System, change: Change, later: list[Change], found: dict[str, str | None]
+) -> None:
+    """Take an undone change out of what later ones saved, or undoing them would bring it back."""
+    own = {step["path"]: step for step in change["steps"] if step.get("path") in found}
+    for other in later:
+        _rebase_arguments(change, other)
+        for step in other["steps"]:
+            undone = own.get(step.get("path", ""))
+            if not undone or step["kind"] != "write":
+                continue
+            if undone["merge"] == "sweep" and step["before"] != undone["content"]:
+                step["outdated"] = True
+                continue
+            with contextlib.suppress(Conflict):
+                step["before"] = _undone_text(undone, step["before"])
+            if step["content"] == found[step["path"]]:
+                step["content"] = _read(system, step["path"])
+
+
+def _rebase_arguments(undone: Change, later: Change) -> None:
+    if not undone.get("arguments_before") or not later.get("arguments_before"):
+        return
+    first, edit = undone["arguments_before"], undone["arguments"]
+    before = [arg for arg in later["arguments_before"] if arg in first or arg not in edit["add"]]
+    for place, arg in enumerate(first):
+        if arg in edit["remove"] and arg not in before:
+            before.insert(place, arg)
+    later["arguments_before"] = before
 
 
 def _check_for_conflicts(system: System, steps: list[Step]) -> None:
@@ -201,6 +239,8 @@ def _check_for_conflicts(system: System, steps: list[Step]) -> None:
 
 def _undone_text(step: Step, current: str | None) -> str | None:
     before, after = step["before"], step["content"]
+    if step.get("outdated"):  # the boot chain's cleanup has edited it
+        return current
     if current in (before, after) or step["merge"] == "discard":
         return before
     if step["merge"] == "sweep":

@@ -45,13 +45,23 @@ def serve(request: Request) -> None:
 def reply_to(system: System, request: Request) -> str:
     """Handle a request. The reply is one marked line, which stands out among a shell's banners."""
     try:
-        reply = {"value": handler_of(request["action"])(system, request["arguments"])}
+        reply = {"value": _handle(system, request)}
     except AgentError as error:
-        reply = {"error": str(error), "kind": error.kind}
+        reply = {"error": str(error), "kind": error.kind, "next_step": error.next_step}
     except OSError as error:
         subject = error.filename or request["action"]
         reply = {"error": f"{error.strerror or error} ({subject})", "kind": AgentError.kind}
     return f"\n{REPLY_MARK}{request['nonce']} {json.dumps(reply, separators=(',', ':'))}\n"
+
+
+def _handle(system: System, request: Request) -> Any:
+    handler, lease = handler_of(request["action"]), request.get("lease")
+    if not lease:
+        return handler(system, request["arguments"])
+    from .mutations import under_lease
+
+    with under_lease(system, lease):
+        return handler(system, request["arguments"])
 
 
 def handler_of(action: Action) -> Callable[[System, Any], Any]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from typing import Iterator
 
-from . import gate, lease
+from . import gate, last_look, lease, power
 from .guard import REACHED
 from .journal import FOLDER, Journal, Overview
 from .protocol import ApplyRequest, LeasedRequest, LeaseRequest, RebootRequest, RecordRequest, UndoRequest
@@ -22,7 +22,7 @@ def take_lease(system: System, request: LeaseRequest) -> Overview:
 
 
 def renew_lease(system: System, request: LeasedRequest) -> Overview:
-    with _under_lease(system, request) as journal:
+    with under_lease(system, request) as journal:
         return journal.overview()
 
 
@@ -32,19 +32,19 @@ def release_lease(system: System, request: LeasedRequest) -> None:
 
 
 def apply(system: System, request: ApplyRequest) -> Overview:
-    with _under_lease(system, request) as journal:
+    with under_lease(system, request) as journal:
         gate.apply(journal, request["change"])
         return journal.overview()
 
 
 def undo(system: System, request: UndoRequest) -> Overview:
-    with _under_lease(system, request) as journal:
+    with under_lease(system, request) as journal:
         gate.undo(journal, request["id"], request["cleanup_steps"])
         return journal.overview()
 
 
 def record(system: System, request: RecordRequest) -> Overview:
-    with _under_lease(system, request) as journal:
+    with under_lease(system, request) as journal:
         for change_id in request["keep"]:
             journal.change(change_id).update({"state": "kept", "was_kept": True})
         journal.body.update(request["notes"])
@@ -53,19 +53,26 @@ def record(system: System, request: RecordRequest) -> Overview:
 
 
 def reboot(system: System, request: RebootRequest) -> Overview:
-    with _under_lease(system, request) as journal:
+    with under_lease(system, request) as journal:
         # A request that is sent twice must not reboot twice.
         if system.boot_id() == request["boot_id"]:
-            system.reboot()
+            last_look.check(journal, request)
+            power.reboot(system)
         return journal.overview()
 
 
 @contextlib.contextmanager
-def _under_lease(system: System, request: LeasedRequest) -> Iterator[Journal]:
+def under_lease(system: System, request: LeasedRequest) -> Iterator[Journal]:
+    """Hold the lock throughout, so that nobody takes over a lease which a long request outlasts."""
     with system.exclusively(FOLDER):
+        began = system.now()
         lease.renew(system, request["owner"], request["lease_seconds"])
         _call_off_guard(system)
-        yield Journal(system)
+        try:
+            yield Journal(system)
+        finally:
+            if system.now() - began > request["lease_seconds"] / 10:
+                lease.take(system, request["owner"], request["lease_seconds"])
 
 
 def _call_off_guard(system: System) -> None:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any, Literal, Sequence, TypedDict
 
+from .disruption import Consent
+
 REPLY_MARK = "remediate-reply "
 
 # fmt: off
@@ -19,6 +21,7 @@ class Request(TypedDict):
     action: Action
     arguments: Any  # one of the classes below
     nonce: str
+    lease: LeasedRequest | None  # to be kept while a request that changes nothing takes its time
 
 
 class ProbeRequest(TypedDict):
@@ -114,6 +117,8 @@ class Change(TypedDict, total=False):
     state: ChangeState
     was_kept: bool
     trial: str | None
+    arguments: dict[str, list[str]]
+    arguments_before: list[str]
     steps: list[Step]
 
 
@@ -140,5 +145,13 @@ class RecordRequest(LeasedRequest):
     notes: dict[str, Any]  # those of remediate/model/journal.py; None removes one
 
 
-class RebootRequest(LeasedRequest):
+class RebootOrder(TypedDict):
     boot_id: str | None
+    boot_digest: str  # of the menus and variables from which the controller told what boots next
+    drained: bool  # by us
+    consent: Consent
+    nvml_seconds: float
+
+
+class RebootRequest(LeasedRequest, RebootOrder):
+    pass

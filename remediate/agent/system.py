@@ -23,18 +23,6 @@ READ_LIMIT = 16 << 20
 CONTAINER_MARKS = ("/.dockerenv", "/run/.containerenv", "/run/systemd/container", "/.singularity.d")
 LINK_LIMIT = 40
 NOT_FOUND = 127
-FORCED_REBOOT_SECONDS = 300
-
-# Shutdown can wait for ever on a wedged GPU, and would kill an ordinary timer on its way.
-REBOOT_SCRIPT = f"""
-if command -v systemd-run >/dev/null; then
-  systemd-run --quiet -p DefaultDependencies=no -p IgnoreOnIsolate=yes -p KillSignal=SIGCONT sh -c \\
-    'sleep {FORCED_REBOOT_SECONDS}; echo s >/proc/sysrq-trigger; sleep 5; echo b >/proc/sysrq-trigger'
-  systemctl --no-block reboot
-else
-  reboot
-fi
-"""
 
 
 class System:
@@ -253,7 +241,8 @@ class System:
     @contextlib.contextmanager
     def exclusively(self, folder: str) -> Iterator[None]:
         """Keep other agents out of `folder`. The kernel lets go when this process dies."""
-        descriptor = os.open(self.locate(folder), os.O_RDONLY)
+        # Whoever can open a file can lock it, so this one is for root alone.
+        descriptor = os.open(self.locate(f"{folder}/lock"), os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600)
         try:
             for _ in range(100):
                 with contextlib.suppress(BlockingIOError):
@@ -317,13 +306,6 @@ class System:
         from . import nvml
 
         return nvml.read_with_deadline(timeout)
-
-    def reboot(self) -> None:
-        self.sync()
-        done = self.run(["sh", "-c", REBOOT_SCRIPT])
-        # A negative status is a signal: the shutdown got to the command before it could exit.
-        if done.status is None or done.status > 0:
-            raise AgentError(f"the node would not reboot ({done.complaint})")
 
 
 def _copy_attributes(source: str, destination: str) -> None:

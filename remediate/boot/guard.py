@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from remediate.agent import bundle
 from remediate.agent.guard import Orders
+from remediate.agent.probe.boot import STAGED, TRIAL_RECORD
 from remediate.model import Refused, Snapshot, Write
 from remediate.model.cmdline import TRIAL_KEY, Args
 from remediate.util import templates
@@ -53,5 +54,6 @@ def guard_files(snapshot: Snapshot, trial_id: str, seconds: float, disarm: Write
     unit = templates.render("guard.service.j2", trial=condition, python=snapshot.python, script=SCRIPT)
     return (
         Write(path=SCRIPT, content=script, merge="discard"),
+        Write(path=TRIAL_RECORD, content=STAGED, merge="discard"),
         Write(path=f"/etc/systemd/system/{UNIT}", content=unit, merge="discard"),
     )

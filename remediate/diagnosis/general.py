@@ -87,6 +87,8 @@ def unexplained(evidence: Evidence, found: Sequence[Finding]) -> list[Finding]:
             return []
         severity: Severity = "warning" if cause == "busy" else "fault"
         return [Finding(cause=cause, evidence=result.summary, next_step=result.next_step, severity=severity)]
+    if result.cause == "intermittent":
+        return [Finding.fault("intermittent", result.summary, result.next_step)]
     if any(f.severity == "fault" or (f.severity == "warning" and f.cause in SUSPECTS) for f in found):
         return []
     return [Finding.fault("unknown", f"no setting explains this: {result.summary}", f"{hardware.INSPECT}.")]

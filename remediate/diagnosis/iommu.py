@@ -19,7 +19,11 @@ def mode(evidence: Evidence) -> Iterator[Finding]:
     if snapshot.guest_without_iommu:
         return
     if faults and current in ("translated", "unknown"):
-        yield translation_faults(faults)
+        finding = translation_faults(faults)
+        if evidence.tried_in_vain("iommu-passthrough"):
+            step = "iommu=pt did not cure the node. Mend the other cause first, then run deploy/fix_p2p.py."
+            finding = finding.model_copy(update={"severity": "warning", "next_step": step})
+        yield finding
     elif (
         current == "translated" and len(evidence.gpus) > 1 and not evidence.tried_in_vain("iommu-passthrough")
     ):

@@ -42,6 +42,8 @@ def parse(path: Path, text: str, model: type[Tables]) -> Tables:
         return model.model_validate({k: [v] if isinstance(v, dict) else v for k, v in data.items()})
     except tomllib.TOMLDecodeError as error:
         raise ValueError(f"{path} is not TOML: {error}") from None
+    except RecursionError:
+        raise ValueError(f"{path} is nested too deeply") from None
     except ValidationError as error:
         # A misspelt key also shows as a missing one, and says more.
         detail = min(error.errors(), key=lambda detail: detail["type"] != "extra_forbidden")

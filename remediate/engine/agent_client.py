@@ -24,6 +24,8 @@ REPLY_LIMIT = 16 << 20
 LEASE_SECONDS = 300
 SHORT_SECONDS = 120
 LONG_SECONDS = 2 * 3600  # the agent bounds each step; keepalives notice a dead link sooner
+MAY_OUTLAST_LEASE: tuple[Action, ...] = ("verify", "find_interpreter", "plan_swap", "run_with_overlay")
+USES_NVML: tuple[Action, ...] = ("probe", "reboot")
 NEXT_STEPS: dict[Cause, str] = {
     "unreachable": "Check its power, network and SSH settings, then run this again.",
     "no-root": "Log in as root, allow sudo without a password, or pass --same-sudo-password.",
@@ -39,11 +41,11 @@ Reply = TypeVar("Reply")
 class NodeError(Exception):
     """A request failed."""
 
-    def __init__(self, cause: Cause, message: str) -> None:
+    def __init__(self, cause: Cause, message: str, next_step: str = "") -> None:
         super().__init__(message)
         self.cause = cause
-        next_step = NEXT_STEPS.get(cause, "Correct that, then run this again: it resumes or undoes its work.")
-        self.finding = Finding.fault(cause, message, next_step)
+        usual = NEXT_STEPS.get(cause, "Correct that, then run this again: it resumes or undoes its work.")
+        self.finding = Finding.fault(cause, message, next_step or usual)
 
 
 class Unreachable(NodeError):
@@ -72,6 +74,7 @@ class AgentClient:
     def __init__(self, transport: Transport, lease_owner: str = "") -> None:
         self.transport = transport
         self._lease: protocol.LeasedRequest = {"owner": lease_owner, "lease_seconds": LEASE_SECONDS}
+        self.holds_lease = False
 
     def probe(self, nvml_seconds: float) -> Snapshot:
         request = protocol.ProbeRequest(nvml_seconds=nvml_seconds)
@@ -109,12 +112,15 @@ class AgentClient:
 
     def lease(self, from_dead_owner: str | None = None) -> JournalOverview:
         request: protocol.LeaseRequest = {**self._lease, "from_dead_owner": from_dead_owner}
-        return self._call(JournalOverview, "lease", request)
+        journal = self._call(JournalOverview, "lease", request)
+        self.holds_lease = True
+        return journal
 
     def renew(self) -> JournalOverview:
         return self._call(JournalOverview, "renew", self._lease)
 
     def release(self) -> None:
+        self.holds_lease = False
         self._call(type(None), "release", self._lease, 30)
 
     def apply(self, entry: NewEntry, steps: Sequence[Step], secret_env: Mapping[str, str]) -> JournalOverview:
@@ -134,10 +140,10 @@ class AgentClient:
         request: protocol.RecordRequest = {**self._lease, "keep": keep, "notes": given}
         return self._call(JournalOverview, "record", request)
 
-    def reboot(self, boot_id: str | None, away_seconds: float) -> JournalOverview:
-        request: protocol.RebootRequest = {**self._lease, "boot_id": boot_id}
+    def reboot(self, order: protocol.RebootOrder, away_seconds: float) -> JournalOverview:
+        request: protocol.RebootRequest = {**self._lease, **order}
         request["lease_seconds"] += away_seconds
-        return self._call(JournalOverview, "reboot", request)
+        return self._call(JournalOverview, "reboot", request, SHORT_SECONDS + order["nvml_seconds"])
 
     def _call_for_optional(
         self, kind: type[Reply], action: Action, arguments: object, timeout: float
@@ -152,8 +158,11 @@ class AgentClient:
         timeout: float = SHORT_SECONDS,
         secret_env: dict[str, str] | None = None,
     ) -> Reply:
-        request = protocol.Request(action=action, arguments=arguments, nonce=secrets.token_hex(8))
-        program = bundle.program("main:serve", request, action == "probe", secret_env)
+        lease = self._lease if self.holds_lease and action in MAY_OUTLAST_LEASE else None
+        request = protocol.Request(
+            action=action, arguments=arguments, nonce=secrets.token_hex(8), lease=lease
+        )
+        program = bundle.program("main:serve", request, action in USES_NVML, secret_env)
         output, errors = self.transport.exchange(program, timeout)
         if len(output) > REPLY_LIMIT:
             limit = f"{REPLY_LIMIT >> 20} MiB"
@@ -166,7 +175,8 @@ class AgentClient:
             reply = json.loads(rest.partition("\n")[0])
             if "error" in reply:
                 message = _masked(str(reply["error"]), secret_env or {})
-                raise NodeError(cast(Cause, str(reply["kind"])[:40]), message[:4000])
+                cause, next_step = cast(Cause, str(reply["kind"])[:40]), str(reply.get("next_step", ""))
+                raise NodeError(cause, message[:4000], next_step[:400])
             return cast(Reply, _adapter(kind).validate_python(reply["value"]))
         except ValidationError as error:
             raise NodeError("bad-reply", f"{malformed} at {first_mistake(error)}") from None

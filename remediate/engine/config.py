@@ -2,6 +2,7 @@
 
 import contextlib
 import difflib
+import os
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -13,6 +14,8 @@ from remediate.diagnosis import boards
 from remediate.model.settings import PREFIX, Settings
 from remediate.nccl import profiles
 from remediate.util.user_files import Unreadable, read_text
+
+NAMING_FILES = {"boards", "nccl_templates", "report"}
 
 
 class SettingsError(ValueError):
@@ -27,34 +30,50 @@ def parse_settings(data: Mapping[str, Any]) -> Settings:
     for key in ours.keys() - set(known):
         nearest = difflib.get_close_matches(key.lower(), known, n=1, cutoff=0)[0]
         mistakes.append(f"{key!r} is not a setting; did you mean {nearest}?")
+    given = {key[len(PREFIX) :]: ours[key] for key in known if ours.get(key) is not None}
     try:
-        settings = Settings(**{key[len(PREFIX) :]: ours[key] for key in known if ours.get(key) is not None})
+        settings = Settings(**given)
     except ValidationError as error:
         mistakes += _explain(error, ours)
+        # The files are checked all the same, so that one message has every mistake.
+        wrong = {detail["loc"][0] for detail in error.errors() if detail["loc"]}
+        settings = Settings(**{name: given[name] for name in given.keys() & NAMING_FILES - wrong})
+    settings = _with_named_files(settings, mistakes)
     if mistakes:
         raise SettingsError("\n".join(sorted(mistakes)))
-    return _with_named_files(settings)
+    return settings
 
 
-def _with_named_files(settings: Settings) -> Settings:
-    with _reporting("p2p_nccl_templates: "):
-        templates = _read_templates(settings.nccl_templates.expanduser()) if settings.nccl_templates else {}
-    with _reporting("p2p_boards: "):
-        files = [file for path in settings.boards for file in _board_files(path.expanduser())]
-        tables = {file: read_text(file) for file in files}
-        settings = settings.with_texts(boards=tables, nccl_templates=templates)
+def _with_named_files(settings: Settings, mistakes: list[str]) -> Settings:
+    templates = None
+    with _noting(mistakes, "p2p_nccl_templates: "):
+        templates = _read_templates(settings.nccl_templates) if settings.nccl_templates else {}
+    settings = settings.with_texts(nccl_templates=templates or {})
+    with _noting(mistakes, "p2p_boards: "):
+        tables = {file: read_text(file) for path in settings.boards for file in _board_files(path)}
+        settings = settings.with_texts(boards=tables, nccl_templates=templates or {})
         boards.own_families(settings)
-    with _reporting(""):
-        profiles.check_settings(settings)
+    if templates is not None:
+        with _noting(mistakes, ""):
+            profiles.check_settings(settings)
+    if settings.report:
+        with _noting(mistakes, "p2p_report: "):
+            _check_writable(settings.report)
     return settings
 
 
 @contextlib.contextmanager
-def _reporting(prefix: str) -> Iterator[None]:
+def _noting(mistakes: list[str], prefix: str) -> Iterator[None]:
     try:
         yield
-    except ValueError as error:
-        raise SettingsError(f"{prefix}{error}") from None
+    except (ValueError, OSError) as error:
+        mistakes.append(f"{prefix}{error}")
+
+
+def _check_writable(path: Path) -> None:
+    folder = next(parent for parent in path.absolute().parents if parent.exists())
+    if not os.access(folder, os.W_OK | os.X_OK):
+        raise ValueError(f"cannot write in {folder}")
 
 
 def _board_files(path: Path) -> list[Path]:

@@ -10,7 +10,7 @@ from remediate.engine.session import NodeSession
 from remediate.engine.transaction import Ending, Transaction
 from remediate.fixes.base import Change, Fix, FixContext
 from remediate.model import Attempt, Refused, Verification
-from remediate.planning import plan
+from remediate.planning import consent, plan, reboot_policy
 from remediate.planning.conclusions import nothing_helped
 from remediate.planning.invariants import Invariants
 from remediate.planning.plan import Goal, Proposals
@@ -120,16 +120,30 @@ def _resume(session: NodeSession, goal: Goal, turn: Turn) -> None:
     session.result.set_first_verification(progress.before)
     session.result.set_tried(progress.attempts)
     transaction = Transaction(session, progress)
-    if progress.operation != goal.operation or progress.fingerprint == goal.fingerprint(session.settings):
+    if not consent.covers(progress, (goal, *session.goals), session.settings):
+        session.log("this run's settings do not ask for the repair that is under way; undoing it first")
+        _withdraw(session, transaction)
+    elif _cured_meanwhile(session, progress):
+        session.log("it passes without the repair that is under way; undoing that")
+        _withdraw(session, transaction)
+    else:
         session.log(f"resuming run {progress.run}")
         _run(transaction, turn, None)
-    # Where this goal asks for nothing, the repair belongs to another operation of its kind in this deploy.
-    elif goal.ladder or _propose(session, goal.declared).changes:
-        session.log("the settings have changed since this repair began; undoing it first")
-        transaction.abandon()
-        transaction.run()
-        if session.result.outcome == "rolled-back":
-            session.result.start_afresh()
+
+
+def _cured_meanwhile(session: NodeSession, progress: Progress) -> bool:
+    """Measure again before a reboot that only an earlier run's failure calls for."""
+    snapshot = session.view.snapshot()
+    untouched = not snapshot.in_trial_of_repair and all(entry.trial for entry in snapshot.journal.unsettled)
+    if progress.declared or progress.giving_up or not untouched or not reboot_policy.reason(snapshot):
+        return False
+    session.doubt()
+    return session.ensure_verified().result == "pass"
+
+
+def _withdraw(session: NodeSession, transaction: Transaction) -> None:
+    transaction.abandon()
+    transaction.run()
 
 
 def _begin(
@@ -147,6 +161,10 @@ def _begin(
     changes = (*declared, *rungs.changes)
     if any(change.needs_boot for change in changes):
         reboot.check_possible(session)
+    if not declared:
+        before = session.confirm()
+        if before.result == "unverified":
+            return
     snapshot, own = session.view.snapshot(), {change.fix for change in declared}
     symptoms = (
         before.result,
@@ -157,7 +175,10 @@ def _begin(
     )
     proven = turn.group.proven.get(symptoms)
     untouched = Attempt(
-        fixes=(), verdict=before.result, only_nccl_fails=before.only_nccl_fails, detail=before.summary
+        fixes=(),
+        verdict="intermittent" if before.cause == "intermittent" else before.result,
+        only_nccl_fails=before.only_nccl_fails,
+        detail=before.summary,
     )
     progress = Progress(
         run=session.run_id,

@@ -3,11 +3,12 @@
 import contextlib
 import time
 from collections.abc import Hashable, Iterator
+from typing import Literal
 
 from remediate.engine.agent_client import NodeError, Unreachable
-from remediate.engine.node_report import node_result
+from remediate.engine.node_report import has_lost_gpu, is_ready, node_result
 from remediate.engine.rollout import Turn
-from remediate.engine.schedulers import Commands, Scheduler, scheduler_of
+from remediate.engine.schedulers import Scheduler, scheduler_of
 from remediate.engine.session import NodeSession
 from remediate.model import Finding, Skipped, Verification
 from remediate.model.journal import DrainNote, Notes
@@ -35,7 +36,7 @@ def verify_drained(session: NodeSession) -> Verification:
     scheduler = scheduler_of(session)
     if scheduler is None:
         return session.verify()
-    with session.rollout.slot(session.name), _drained(session, scheduler):
+    with session.rollout.slot(session.name), session.leased(), _drained(session, scheduler):
         return session.verify()
 
 
@@ -44,7 +45,7 @@ def taking_turn(session: NodeSession, operation: str) -> Iterator[Turn]:
     """Wait for the node's turn in the rollout, and keep it drained and leased."""
     with session.rollout.turn(session.name, kind_of(session, operation)) as turn:
         try:
-            with _drained(session, scheduler_of(session)), session.leased():
+            with session.leased(), _drained(session, scheduler_of(session)):
                 yield turn
         except NodeError as error:
             if session.result.modified:
@@ -57,16 +58,22 @@ def _drained(session: NodeSession, scheduler: Scheduler | None) -> Iterator[None
     if scheduler is None:
         yield
         return
-    holder = scheduler.drained_by(session.result.drained or bool(session.view.snapshot().journal.drain))
+    note = session.view.snapshot().journal.drain
+    holder = scheduler.drained_by(note is not None)
+    if holder == "us" and not session.result.drained:
+        session.doubt()  # an earlier run did not find it fit
     if holder not in (None, "us"):
         session.result.add_findings(_drained_by_another(holder))
     reboots = session.result.reboots
     try:
-        if holder is None:
+        if holder is None or (holder == "us" and note and not note.certain):
+            _note_drain(session, certain=False)
             session.log("draining")
             session.result.set_drained(True)
             scheduler.drain()
         session.result.set_drained(holder in (None, "us"))
+        if session.result.drained:
+            _note_drain(session, certain=True)
         _wait_for_jobs(session, scheduler)
         yield
     except Unreachable:
@@ -83,12 +90,21 @@ def _drained(session: NodeSession, scheduler: Scheduler | None) -> Iterator[None
             session.rollout.stays_down(session.name)
 
 
-def remember_drain(session: NodeSession) -> None:
+def lapse(session: NodeSession) -> Finding | None:
+    """Say so if the node has been put back in service, or been given a job, since we drained it."""
+    scheduler = scheduler_of(session)
+    if scheduler is None or (scheduler.drained_by(True) and not scheduler.jobs()):
+        return None
+    evidence = "a reboot is needed, but someone has returned the node to service or given it a job"
+    return Finding.warning("drain", evidence, "Run the same command again, which drains it anew.")
+
+
+def _note_drain(session: NodeSession, certain: bool) -> None:
     """Record our drain on the node, so that a later run from any controller knows it to be ours."""
-    if session.result.drained and not session.view.snapshot().journal.drain:
-        with session.leased():
-            note = DrainNote(run=session.run_id, by="command" if session.settings.drain_command else "slurm")
-            session.record(Notes(drain=note))
+    stored = session.view.snapshot().journal.drain
+    if not stored or stored.certain != certain:
+        by: Literal["command", "slurm"] = "command" if session.settings.drain_command else "slurm"
+        session.record(Notes(drain=DrainNote(run=session.run_id, by=by, certain=certain)))
 
 
 def _wait_for_jobs(session: NodeSession, scheduler: Scheduler) -> None:
@@ -108,20 +124,20 @@ def _wait_for_jobs(session: NodeSession, scheduler: Scheduler) -> None:
             evidence = f"after {session.settings.drain_timeout:.0f} s, {waiting_for}"
             raise Skipped("busy", evidence, "Run this again later, or raise p2p_drain_timeout.")
         time.sleep(min(POLL_SECONDS, session.settings.drain_timeout / 4))
+        session.client.renew()
 
 
 def _settle(session: NodeSession, scheduler: Scheduler, was_in_service: bool, rebooted: bool) -> None:
     if not session.result.drained:
         return
     if not _fit_for_jobs(session, was_in_service):
-        if isinstance(scheduler, Commands):  # Slurm keeps our reason itself
-            remember_drain(session)
         session.result.add_findings(LEFT_DRAINED)
         return
     if rebooted:
         scheduler.wait_until_rejoined()
     holder = scheduler.drained_by(True)
     if holder == "us":
+        _note_drain(session, certain=False)
         session.log("returning it to service")
         scheduler.resume()
     elif holder:
@@ -129,18 +145,16 @@ def _settle(session: NodeSession, scheduler: Scheduler, was_in_service: bool, re
     session.result.set_drained(False)
     session.result.remove_finding(LEFT_DRAINED)
     session.rollout.is_back(session.name)
-    if session.view.snapshot().journal.drain:
-        with session.leased():
-            session.record(Notes(drain=None))
+    session.record(Notes(drain=None))
 
 
 def _fit_for_jobs(session: NodeSession, was_in_service: bool) -> bool:
     result, snapshot = node_result(session), session.view.snapshot()
     if not session.result.modified and was_in_service:
-        return result != "fail"  # it is as we found it
+        return result != "fail" and not has_lost_gpu(session)  # it is as we found it
     # What is only staged leaves the running boot as it passed. A trial's boot is still to be judged.
     on_trial = snapshot.journal.progress and (session.result.reboots or snapshot.trial_id)
-    return result == "pass" and not on_trial
+    return is_ready(session) and not on_trial
 
 
 def _drained_by_another(reason: str) -> Finding:

@@ -4,11 +4,13 @@ from collections.abc import Sequence
 
 from remediate.boot.chains import chain_of, next_boot
 from remediate.diagnosis import diagnose
-from remediate.diagnosis.hardware import wrong_count
+from remediate.diagnosis.evidence import Evidence
+from remediate.diagnosis.hardware import missing, wrong_count
 from remediate.engine.session import NodeSession
 from remediate.model import JournalEntry, Snapshot, cmdline
-from remediate.model.findings import SEVERITIES, Finding, Refused
+from remediate.model.findings import Finding, Refused, gravity
 from remediate.model.verification import Result, Verification
+from remediate.planning import readiness
 from remediate.report.model import ChangeRecord, NodeReport
 
 
@@ -17,14 +19,35 @@ def node_result(session: NodeSession) -> Result:
     if snapshot is None or verification is None:
         return "unverified"
     count = len(snapshot.gpus(session.settings.gpu_ids))
-    return "fail" if wrong_count(count, session.settings) else verification.result
+    intermittent = any(finding.cause == "intermittent" for finding in session.result.findings)
+    if wrong_count(count, session.settings) or intermittent:
+        return "fail"
+    # A site's check may pass on the GPUs that are left.
+    return "fail" if verification.result == "pass" and has_lost_gpu(session) else verification.result
+
+
+def has_lost_gpu(session: NodeSession) -> bool:
+    snapshot = session.view.last
+    found = missing(Evidence(snapshot, session.settings, session.view.verification)) if snapshot else ()
+    return any(finding.severity == "fault" for finding in found)
+
+
+def is_ready(session: NodeSession) -> bool:
+    """Whether the node passes, and will after its next boot too."""
+    return node_result(session) == "pass" and not _passing_for_now(session)
+
+
+def _passing_for_now(session: NodeSession) -> list[Finding]:
+    snapshot = session.view.last
+    found = readiness.lost_at_next_boot(snapshot) if snapshot and node_result(session) == "pass" else None
+    return [found] if found else []
 
 
 def node_report(session: NodeSession, mode: str, dry: bool) -> NodeReport:
     snapshot, measured = session.view.last, session.view.verification
     reached = session.result.outcome != "unreachable"
     found = diagnose(snapshot, session.settings, measured) if snapshot and reached else []
-    findings = _merged(found, session.result.findings)
+    findings = _merged(found, [*session.result.findings, *_passing_for_now(session)])
     result = node_result(session)
     if dry:
         succeeded = snapshot is not None and session.result.outcome == "unchanged"
@@ -32,7 +55,7 @@ def node_report(session: NodeSession, mode: str, dry: bool) -> NodeReport:
         has_fault = any(finding.severity == "fault" for finding in findings)
         succeeded = not session.result.incomplete and not has_fault
     else:
-        succeeded = not session.result.incomplete and (mode == "rollback" or result == "pass")
+        succeeded = not session.result.incomplete and (mode == "rollback" or is_ready(session))
     first = session.result.first_verification
     report = NodeReport(
         name=session.name,
@@ -40,6 +63,7 @@ def node_report(session: NodeSession, mode: str, dry: bool) -> NodeReport:
         result=result,
         outcome=session.result.outcome,
         succeeded=succeeded and snapshot is not None,
+        ready=succeeded and is_ready(session),
         reboots=session.result.reboots,
         findings=findings,
         verification=measured or Verification(result="unverified", summary="not measured"),
@@ -58,7 +82,7 @@ def _merged(found: Sequence[Finding], noted: Sequence[Finding]) -> tuple[Finding
     rest = [f for f in found if f.evidence not in said and not (f.cause in told and f.severity != "fault")]
     cured_first = sorted(
         [*noted, *rest],
-        key=lambda f: (SEVERITIES.index(f.severity) + f.cured / 2, f.cause == "nothing-helped"),
+        key=lambda f: (gravity(f) + f.cured / 2, f.cause == "nothing-helped"),
     )
     return tuple(cured_first)
 

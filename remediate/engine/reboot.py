@@ -1,10 +1,12 @@
-"""Reboot a node, and wait for it to come back."""
+"""The one way to reboot a node, and waiting for it to come back."""
 
 import contextlib
 import time
 
+from remediate.agent.probe import boot
+from remediate.agent.protocol import RebootOrder
 from remediate.boot.chains import next_boot
-from remediate.engine import run_identity
+from remediate.engine import drain, run_identity
 from remediate.engine.agent_client import NodeError, RebootTimeout, Unreachable
 from remediate.engine.session import NodeSession
 from remediate.model import Finding, Refused, Skipped, Snapshot
@@ -12,6 +14,8 @@ from remediate.planning import reboot_policy, verify_policy
 
 POLL_SECONDS = 2.0
 STARTUP_SECONDS = 120
+LOOKS = 2  # GRUB's own services rewrite grubenv soon after a boot, which is no reason to stop
+REFUSALS = ("busy", "running-vms", "mig", "drain", "next-boot", "reboot-pending")
 
 
 def left_to_user(session: NodeSession) -> Finding | None:
@@ -32,21 +36,45 @@ def check_possible(session: NodeSession) -> None:
 
 
 def reboot(session: NodeSession) -> bool:
-    """Reboot the node and return True, or leave that to the user and return False."""
+    """Reboot the node if its journal gives a reason. Return False if that is left to the user."""
     session.check_interrupt()
     before = session.view.recent_snapshot()
-    obstacle = left_to_user(session) or reboot_policy.would_lose(before, session.settings)
+    reason = reboot_policy.reason(before)
+    if not reason:
+        return True
+    for _ in range(LOOKS):
+        obstacle = left_to_user(session) or drain.lapse(session) or _ask(session, reason)
+        if not obstacle or obstacle.cause != "next-boot":
+            break
     if obstacle:
         session.stop("reboot-pending", obstacle)
         return False
-    session.log("rebooting")
-    session.result.mark_modified()
-    session.view.invalidate()
-    with contextlib.suppress(Unreachable):  # it may go down before it answers
-        session.client.reboot(before.boot_id, session.settings.reboot_timeout)
     wait_for_node(session, leaving_boot=before.boot_id)
     session.result.count_reboot()
     return True
+
+
+def _ask(session: NodeSession, reason: str) -> Finding | None:
+    """Ask the agent to reboot, and return its refusal if its last look finds a cause."""
+    snapshot, settings = session.view.snapshot(), session.settings
+    order = RebootOrder(
+        boot_id=snapshot.boot_id,
+        boot_digest=boot.digest(snapshot.boot.model_dump()),
+        drained=session.result.drained,
+        consent=reboot_policy.consent(settings),
+        nvml_seconds=settings.nvml_timeout,
+    )
+    session.log(f"rebooting, as {reason}")
+    session.result.mark_modified()
+    session.view.invalidate(keep_verification=True)
+    try:
+        with contextlib.suppress(Unreachable):  # it may go down before it answers
+            session.client.reboot(order, settings.reboot_timeout)
+    except NodeError as error:
+        if error.cause not in REFUSALS:
+            raise
+        return error.finding.model_copy(update={"severity": "warning"})
+    return None
 
 
 def wait_for_node(session: NodeSession, leaving_boot: str | None = None) -> None:

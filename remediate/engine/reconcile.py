@@ -3,11 +3,14 @@
 Each step is decided from the node's own state, never from memory, so that any step can be the first.
 """
 
+from remediate.agent.probe.boot import CUT_OFF
 from remediate.boot.chains import chain_of
-from remediate.engine import drain, reboot, trial_boot
+from remediate.engine import reboot, trial_boot
 from remediate.engine.session import NodeSession
+from remediate.fixes import acs
 from remediate.fixes.base import Change
 from remediate.model import JournalEntry, NewEntry, Notes
+from remediate.planning import plan, reboot_policy
 from remediate.planning.progress import Candidate, Progress
 from remediate.planning.trial import TrialStatus, trial_status
 
@@ -36,7 +39,7 @@ class Reconciler:
         self._watched = False
         self.save(candidate=candidate, **changed)
 
-    def _save_candidate(self, **changed: object) -> None:
+    def save_candidate(self, **changed: object) -> None:
         self.save(candidate=self.progress.candidate.model_copy(update=changed))
 
     def reconnect(self) -> bool:
@@ -52,28 +55,31 @@ class Reconciler:
         return self.view.snapshot().journal.in_state("provisional")
 
     def needed_trial(self) -> str | None:
-        """Return the id of the trial that the candidate needs, if it needs one."""
-        progress = self.progress
-        permanent = any(each.arguments for each in self.provisional() if each.fix == progress.arguments_fix)
-        return progress.trial_id(progress.arguments) if progress.arguments and not permanent else None
+        return self.progress.needed_trial(self.provisional())
 
     def reconcile(self) -> bool:
         """Return True once the node is in the candidate's state, or False if the user must reboot it."""
         while True:
             self.session.check_interrupt()
             self._undo_unwanted()
+            self.check_isolation()
             self._apply_wanted()
             trial_id = self.needed_trial()
-            if not self._must_reboot():
+            if not reboot_policy.reason(self.view.snapshot()):
                 if trial_id and not self.progress.candidate.reached:
-                    self._save_candidate(reached=True)
+                    self.save_candidate(reached=True)
                 return True
+            if self.progress.arguments:
+                plan.require_fallback(chain_of(self.view.snapshot()), self.session.settings)
             if trial_id:
                 self._arm(trial_id)
-            drain.remember_drain(self.session)
             if not reboot.reboot(self.session):
                 return False
             self._watched = True
+
+    def check_isolation(self) -> None:
+        for change in self.progress.wanted:
+            acs.recheck_isolation(change, self.view.snapshot())
 
     def _undo_unwanted(self) -> None:
         wanted = {change.fix for change in self.progress.wanted if change.steps or change.options}
@@ -99,6 +105,7 @@ class Reconciler:
             if change.steps:
                 self.apply(change)
         if self.needed_trial() and chain_of(self.view.snapshot()).fallback() == "none":
+            plan.require_fallback(chain_of(self.view.snapshot()), self.session.settings)
             trial_boot.make_permanent(self.session, self.progress, booted=False)
             unmet = self.progress.arguments.unmet(chain_of(self.view.snapshot()).next_boot().args)
             if unmet:
@@ -113,19 +120,11 @@ class Reconciler:
             fix=change.fix,
             summary=change.summary,
             readbacks=change.readbacks,
+            cured=self.progress.failure,
             needs_boot=change.steps_need_boot,
             waits_in_boot=self.view.snapshot().boot_id if change.steps_need_boot else None,
         )
         self.session.apply(entry, change.steps)
-
-    def _must_reboot(self) -> bool:
-        snapshot, progress = self.view.snapshot(), self.progress
-        waiting = [entry.waits_in_boot for entry in self.provisional() if not entry.trial]
-        if snapshot.boot_id in (progress.stale_boot, *waiting):
-            return True
-        if snapshot.in_trial_of_repair:
-            return not progress.arguments or snapshot.trial_id != progress.trial_id(progress.arguments)
-        return self.needed_trial() is not None
 
     def _arm(self, trial_id: str) -> None:
         staged = next((entry for entry in self.provisional() if entry.trial == trial_id), None)
@@ -135,15 +134,19 @@ class Reconciler:
                 return
             case TrialStatus.IGNORED:
                 raise CandidateFailed("the boot loader passed the trial by twice, and started the old entry")
+            case TrialStatus.WENT_DOWN if candidate.crashes:
+                raise CandidateFailed(f"the node went down in its trial boot twice, and {FELL_BACK}")
             case TrialStatus.WENT_DOWN:  # a crash under test and a power cut look alike
-                raise CandidateFailed(f"the node went down in its trial boot, and {FELL_BACK}", False)
+                self.save_candidate(reached=False, crashes=1)
             case TrialStatus.DID_NOT_COME_UP:
                 reason = f"the trial boot did not come up, and the node {FELL_BACK}"
-                raise CandidateFailed(reason, conclusive=self._watched)
+                raise CandidateFailed(
+                    reason, self._watched or self.view.snapshot().boot.trial_record == CUT_OFF
+                )
             case TrialStatus.PASSED_BY:
-                self._save_candidate(misses=candidate.misses + 1)
-            case TrialStatus.INTERRUPTED:
-                self._save_candidate(reached=False)
+                self.save_candidate(misses=candidate.misses + 1)
+            case TrialStatus.INTERRUPTED | TrialStatus.RUNNING | TrialStatus.OUTDATED:
+                self.save_candidate(reached=False)
         if staged:
             self.session.undo(staged)
         trial_boot.stage(self.session, self.progress.run, trial_id, self.progress.arguments)

@@ -32,10 +32,6 @@ class NodeResult:
         if (self.outcome, outcome) != ("workaround", "repaired"):
             self.outcome = outcome
 
-    def start_afresh(self) -> None:
-        """Go on after undoing an earlier run's repair, which is not this run's failure."""
-        self.outcome, self.incomplete = "unchanged", False
-
     def add_findings(self, *findings: Finding) -> None:
         self.findings += tuple(finding for finding in findings if finding not in self.findings)
 

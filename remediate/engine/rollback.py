@@ -7,6 +7,7 @@ from remediate.engine.agent_client import NodeError
 from remediate.engine.session import NodeSession
 from remediate.model import Finding, Refused, Snapshot
 from remediate.model.journal import JournalEntry, JournalOverview, Notes, RollbackNote
+from remediate.planning import undo_policy
 from remediate.planning.plan import PlannedChange
 
 ORIGINAL, LAST = "original", "last"
@@ -50,13 +51,18 @@ def _stops_repair(snapshot: Snapshot, target: str | None) -> bool:
 
 def preview(session: NodeSession, target: str | None) -> None:
     snapshot = session.view.snapshot()
-    for entry in selected(snapshot, target):
+    entries = selected(snapshot, target)
+    harm = undo_policy.harm_to_vms(snapshot, entries, session.settings)
+    if harm:
+        session.result.add_findings(harm)
+    for entry in entries:
         planned = PlannedChange(
             fix=entry.fix,
             summary=f"undo {entry.id}: {entry.summary}",
             declared=True,
             reboot=snapshot.booted_with(entry),
             actions=tuple(f"restore {path}" for path in entry.paths),
+            notes=tuple(undo_policy.costs(snapshot, entry, entries)),
         )
         session.result.add_to_plan(planned)
 
@@ -73,6 +79,9 @@ def roll_back(session: NodeSession, target: str | None) -> None:
     with drain.taking_turn(session, "rolled_back") as turn:
         snapshot = session.view.snapshot()
         entries = selected(snapshot, target)
+        harm = undo_policy.harm_to_vms(snapshot, entries, session.settings)
+        if harm:
+            raise Refused.over(harm)
         needs_boot = snapshot.in_trial_of_repair or any(map(snapshot.booted_with, entries))
         if needs_boot:
             reboot.check_possible(session)
@@ -86,10 +95,12 @@ def roll_back(session: NodeSession, target: str | None) -> None:
             if not entry.trial:
                 session.result.add_changes(entry.model_copy(update={"state": "undone"}))
         session.result.set_outcome("rolled-back")
-        if session.view.snapshot().rollback_owes_reboot:
-            drain.remember_drain(session)
-            if not reboot.reboot(session):
-                return
+        undone = [entry for entry in entries if not entry.trial]
+        new_debt = needs_boot and not snapshot.rollback_owes_reboot and not snapshot.in_trial_of_repair
+        if new_debt and not undo_policy.needs_reboot(session.view.snapshot(), undone):
+            session.record(Notes(rollback=None))
+        if not reboot.reboot(session):
+            return
         _note_arguments_that_stay(session, entries)
         turn.verdict = "succeeded"
         session.ensure_verified()

@@ -45,6 +45,9 @@ class Rollout:
         self._groups: dict[Hashable, Group] = defaultdict(Group)
         self._changed = Event()
 
+    def set_limits(self, max_down: int, failure_budget: int) -> None:
+        self.max_down, self.failure_budget = max_down, failure_budget
+
     def interrupt(self) -> None:
         self.interrupted = True
         self._halt("the run was interrupted")

@@ -20,6 +20,7 @@ OUT_OF_SERVICE = {"DRAIN", "DRAINED", "DRAINING", "DOWN", "FAIL", "FAILING"}
 # Clusters often build Slurm themselves, or get it from a cluster manager.
 SLURM_PATH = f"{SAFE_PATH}:/opt/slurm/bin:/usr/local/slurm/bin:/cm/shared/apps/slurm/current/bin"
 REJOIN_SECONDS = 120
+RENEW_SECONDS = 60
 COMMAND_SECONDS_AT_LEAST = 30  # a short wait for jobs must not cut `undrain` off
 
 
@@ -111,8 +112,8 @@ def _field(pattern: str, shown: str) -> str | None:
 class Commands(Scheduler):
     """A site's commands, run on the controller. They find the node's name in $P2P_NODE."""
 
-    def __init__(self, settings: Settings, name: str, hostname: str) -> None:
-        self.settings = settings
+    def __init__(self, client: AgentClient, settings: Settings, name: str, hostname: str) -> None:
+        self.client, self.settings = client, settings
         self.env = {**os.environ, "P2P_NODE": name}
         # A node reports its own host name, so only a plain one reaches a shell on the controller.
         self.env["P2P_HOSTNAME"] = hostname if re.fullmatch(r"\w[\w.-]*", hostname) else ""
@@ -143,17 +144,26 @@ class Commands(Scheduler):
                 start_new_session=True,
             )
             try:
-                status = process.wait(max(self.settings.drain_timeout, COMMAND_SECONDS_AT_LEAST))
-            except subprocess.TimeoutExpired:
+                status = self._wait(process, setting)
+            except NodeError:
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)
                 process.wait()
-                raise NodeError("drain", f"{setting} did not finish within p2p_drain_timeout") from None
+                raise
             if status not in allowed:
                 output.seek(max(0, output.seek(0, os.SEEK_END) - 300))
                 said = output.read().decode(errors="replace").strip()
                 raise NodeError("drain", f"{setting} ended with status {status}: {said}")
         return status
+
+    def _wait(self, process: "subprocess.Popen[bytes]", setting: str) -> int:
+        """Wait for a command, which may itself wait for jobs, and keep our lease meanwhile."""
+        deadline = time.monotonic() + max(self.settings.drain_timeout, COMMAND_SECONDS_AT_LEAST)
+        while (seconds_left := deadline - time.monotonic()) > 0:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                return process.wait(min(seconds_left, RENEW_SECONDS))
+            self.client.renew()
+        raise NodeError("drain", f"{setting} did not finish within p2p_drain_timeout")
 
 
 def scheduler_of(session: NodeSession) -> Scheduler | None:
@@ -161,7 +171,7 @@ def scheduler_of(session: NodeSession) -> Scheduler | None:
     if settings.drain == "none":
         return None
     if settings.drain_command:
-        return Commands(settings, session.name, snapshot.hostname or "")
+        return Commands(session.client, settings, session.name, snapshot.hostname or "")
     drained_in_slurm = snapshot.journal.drain and snapshot.journal.drain.by == "slurm"
     if settings.drain == "slurm" or "slurm" in snapshot.schedulers or drained_in_slurm:
         return Slurm(session.client, snapshot.hostname or session.name)

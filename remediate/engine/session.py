@@ -23,6 +23,8 @@ from remediate.model import (
     Step,
     Verification,
 )
+from remediate.planning import confirmation
+from remediate.planning.plan import Goal
 from remediate.report.model import Outcome
 
 OUTCOMES: dict[Cause, Outcome] = {"unreachable": "unreachable", "locked": "skipped", "drain": "skipped"}
@@ -41,11 +43,15 @@ class NodeSession:
     ) -> None:
         self.name, self.settings, self.run_id, self.rollout = name, settings, run_id, rollout
         self.log, self.simulated = log, simulated
-        self.client = AgentClient(transport, run_identity.lease_owner(run_id))
+        self._owner = run_identity.lease_owner(run_id)
+        self.client = AgentClient(transport, self._owner)
         self.view = NodeView(lambda: self.client.probe(self.settings.nvml_timeout))
         self.result = NodeResult()
         self.role: str | None = None
-        self._leased = False
+        self.goals: tuple[Goal, ...] = ()  # of all operations in this run
+        self.in_doubt = False
+        self._confirmed: Verification | None = None
+        self._wedged_boots: set[str | None] = set()
 
     def configure(self, settings: Settings) -> None:
         self.settings = settings
@@ -54,16 +60,60 @@ class NodeSession:
         """Keep the node up because of what it is to this run, such as "a jump host"."""
         self.role = role
 
-    def verify(self, env: dict[str, str] | None = None) -> Verification:
-        """Measure now. With `env` it is an experiment, which does not become the node's result."""
+    def add_goal(self, goal: Goal) -> None:
+        self.goals += (goal,)
+
+    def doubt(self) -> None:
+        """Accept a pass from now on only if it repeats."""
+        self.in_doubt = True
+
+    def verify(self) -> Verification:
+        """Measure now. On a node that is known to have failed, one pass is not enough."""
+        first = self._measure()
+        self.view.update_verification(first)
+        in_doubt = self.in_doubt or confirmation.has_failed_before(self.view.snapshot())
+        verification = self.confirm() if first.result == "pass" and in_doubt else first
+        self.result.set_first_verification(self.result.first_verification or verification)
+        return verification
+
+    def confirm(self) -> Verification:
+        """Repeat the current measurement until it can be acted on, or turns out to be intermittent."""
+        results = [self.ensure_verified()]
+        if results[0] is self._confirmed:
+            return results[0]
+        self.view.update_verification(None)  # if we are stopped halfway, nothing is known
+        while confirmation.needs_repeating(results):
+            results.append(self._measure())
+        self._confirmed = confirmation.intermittent(results) or results[-1]
+        self.view.update_verification(self._confirmed)
+        if self._confirmed.cause == "intermittent":
+            self.result.add_findings(
+                Finding.fault("intermittent", self._confirmed.summary, confirmation.ADVICE)
+            )
+        return self._confirmed
+
+    def experiment(self, env: dict[str, str]) -> Verification:
+        """Measure with `env` set. That is not the node's result, unless it wedges the GPUs."""
+        verification = self._measure(env)
+        if verification.wedged:
+            self.view.update_verification(verification)
+        return verification
+
+    def _measure(self, env: dict[str, str] | None = None) -> Verification:
         self.check_interrupt()
+        held = self.view.recent_snapshot().lease
+        if held and held.owner != self._owner and not run_identity.has_died(held.owner):
+            raise NodeError("locked", f"another controller is changing this node ({held.owner})")
         self.log("verifying")
         verification = measure(self.client, self.view, self.settings, self.log, {"env": env})
         self.log(f"{verification.result}: {verification.summary}")
-        if env is None:
-            self.view.update_verification(verification)
-            self.result.set_first_verification(self.result.first_verification or verification)
-        return verification
+        boot_id = self.view.snapshot().boot_id
+        if verification.result == "fail" and env is None:
+            self.doubt()
+        if verification.wedged:
+            self._wedged_boots.add(boot_id)
+        still_wedged = verification.result != "pass" and boot_id in self._wedged_boots
+        return verification.model_copy(update={"wedged": True}) if still_wedged else verification
 
     def ensure_verified(self) -> Verification:
         return self.view.verification or self.verify()
@@ -100,17 +150,15 @@ class NodeSession:
 
     @contextlib.contextmanager
     def leased(self) -> Iterator[None]:
-        if self._leased:
+        if self.client.holds_lease:
             yield
             return
         held = self.view.recent_snapshot().lease
         self.client.lease(held.owner if held and run_identity.has_died(held.owner) else None)
-        self._leased = True
         try:
             self.view.probe()  # another controller may have been here until now
             yield
         finally:
-            self._leased = False
             with contextlib.suppress(NodeError):  # it lapses by itself
                 self.client.release()
 

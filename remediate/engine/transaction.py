@@ -12,7 +12,7 @@ from remediate.fixes.base import Change
 from remediate.model import Refused, Skipped, Verification
 from remediate.model.journal import Attempt, ExhaustedNote, Notes
 from remediate.model.readback import GroupsSplit
-from remediate.planning import conclusions, verify_policy
+from remediate.planning import conclusions, confirmation, reboot_policy, verify_policy
 from remediate.planning.progress import Candidate, Progress
 from remediate.planning.search import Move
 
@@ -39,8 +39,9 @@ class Transaction:
         self._follow(self.progress.next_move(self.progress.attempts), self.progress.attempts)
 
     def abandon(self) -> None:
+        """Have all undone, with no verdict on what was tried."""
         stale_boot = None if self._in_first_boot() else self.progress.stale_boot
-        self.reconciler.save(giving_up=True, conclusive=False, stale_boot=stale_boot)
+        self.reconciler.save(giving_up=True, conclusive=False, stale_boot=stale_boot, attempts=())
 
     def run(self) -> Ending:
         losses = 0
@@ -61,13 +62,16 @@ class Transaction:
             try:
                 if not self.reconciler.reconcile():
                     return Ending.REBOOT_PENDING
-                attempts = (*self.progress.attempts, self._judge())
-                move = self.progress.next_move(attempts)
+                self._check_state()
+                if not self._choose_options():
+                    continue
+                attempts, move = self._judge()
                 if move.action == "keep":
                     return self._keep(attempts)
             except CandidateFailed as failure:
-                attempts, conclusive = self._after_failure(failure), failure.conclusive
-                move = self.progress.next_move(attempts)
+                attempts, snapshot = self._after_failure(failure), self.session.view.snapshot()
+                conclusive = confirmation.settles(attempts[-1].fixes, failure.conclusive, snapshot)
+                move = self.progress.next_move(attempts) if conclusive else Move("give up")
             except (Refused, NodeError) as error:
                 if isinstance(error, Refused):
                     self.session.result.add_findings(error.finding)
@@ -81,7 +85,7 @@ class Transaction:
     def _follow(self, move: Move, attempts: Sequence[Attempt], conclusive: bool = True) -> None:
         view, progress = self.session.view, self.progress
         wedged = view.verification is not None and view.verification.wedged
-        needs_reboot = move.action == "try" and (move.fresh_boot or wedged)
+        needs_reboot = reboot_policy.fresh_boot_is_due(move, attempts, wedged)
         self.session.result.set_tried(attempts)
         self.reconciler.begin_candidate(
             Candidate(fixes=tuple(rung.fix for rung in progress.rungs if rung.fix in move.fixes)),
@@ -101,45 +105,82 @@ class Transaction:
         failed = Attempt(fixes=self.progress.candidate.fixes, verdict="broken", detail=str(error))
         return (*self.progress.attempts, failed)
 
-    def _judge(self) -> Attempt:
+    def _check_state(self) -> None:
+        """Fail a candidate that has cost the node something, or that has not taken effect."""
         progress, snapshot = self.progress, self.session.view.snapshot()
         readbacks = [readback for change in progress.wanted for readback in change.readbacks]
         may_split = any(isinstance(readback, GroupsSplit) for readback in readbacks)
         loss = progress.reference.loss(snapshot, self.session.settings.gpu_ids, may_split)
+        if loss:
+            raise CandidateFailed(loss, conclusive=snapshot.nvml.state not in ("hang", "failed", "mismatch"))
         unread = (unmet(readback, snapshot) for readback in readbacks)
-        for problem in filter(None, (loss, *progress.arguments.unmet(snapshot.booted), *unread)):
+        for problem in filter(None, (*progress.arguments.unmet(snapshot.booted), *unread)):
             raise CandidateFailed(problem)
-        for change in progress.wanted:
-            if change.options:
-                self._apply_fastest_option(change)
-        result = self._measure()
+
+    def _judge(self) -> tuple[tuple[Attempt, ...], Move]:
+        """Measure the candidate, and choose the next move."""
+        progress, session = self.progress, self.session
+        if progress.before.result == "fail" or any(change.cost != "none" for change in progress.wanted):
+            session.doubt()
+        result = session.ensure_verified()
+        move = progress.next_move((*progress.attempts, self._attempt(result)))
+        costly_next = move.action == "try" and (move.fresh_boot or progress.is_costly(move.fixes))
+        if (result.result == "pass" and session.in_doubt) or (result.result == "fail" and costly_next):
+            result = session.confirm()
+        attempts = (*progress.attempts, self._attempt(result))
+        return attempts, progress.next_move(attempts)
+
+    def _attempt(self, result: Verification) -> Attempt:
+        progress, fixes = self.progress, self.progress.candidate.fixes
+        self._skip_if_busy(result)
         regression = verify_policy.regression(progress.before, result)
         if regression:
-            raise CandidateFailed(regression)
-        return Attempt(
-            fixes=progress.candidate.fixes,
+            raise CandidateFailed(regression, conclusive=False)
+        attempt = Attempt(
+            fixes=fixes,
             verdict="pass" if conclusions.good_enough(progress, result) else result.result,
             fresh_boot=not self._in_first_boot(),
             only_nccl_fails=result.only_nccl_fails,
             detail=result.summary,
         )
+        relapsed = attempt.verdict == "fail" and confirmation.passed_before(fixes, progress.attempts)
+        if relapsed:
+            attempt = attempt.model_copy(update={"detail": f"what passed before now fails: {result.summary}"})
+        intermittent = relapsed or result.cause == "intermittent"
+        return attempt.model_copy(update={"verdict": "intermittent"}) if intermittent else attempt
 
-    def _measure(self, env: dict[str, str] | None = None) -> Verification:
-        result = self.session.ensure_verified() if env is None else self.session.verify(env)
+    def _skip_if_busy(self, result: Verification) -> None:
         if result.cause == "busy" and self.progress.before.cause != "busy":
             # That says nothing about the candidate, which stays as it is for the next run.
             raise Skipped("busy", result.summary, result.next_step)
-        return result
+
+    def _choose_options(self) -> bool:
+        """Apply each change's fastest option. Return False if one has wedged the GPUs first."""
+        applied = {entry.fix for entry in self.reconciler.provisional()}
+        for change in self.progress.wanted:
+            if change.options and change.fix not in applied:
+                if not self._measure_options(change):
+                    return False
+                self._apply_fastest_option(change)
+        return True
+
+    def _measure_options(self, change: Change) -> bool:
+        for option in change.options:
+            if option.name in self.progress.candidate.speeds:
+                continue
+            self.session.log(f"trying {option.name}")
+            result = self.session.experiment(option.env)
+            self._skip_if_busy(result)
+            if result.wedged:
+                self.reconciler.save(stale_boot=self.session.view.snapshot().boot_id)
+            speed = (result.collective_gb_per_s or 0.0) if result.result == "pass" else None
+            self.reconciler.save_candidate(speeds={**self.progress.candidate.speeds, option.name: speed})
+            if result.wedged:
+                return False
+        return True
 
     def _apply_fastest_option(self, change: Change) -> None:
-        if any(entry.fix == change.fix for entry in self.reconciler.provisional()):
-            return
-        speeds = {}
-        for option in change.options:
-            self.session.log(f"trying {option.name}")
-            result = self._measure(option.env)
-            if result.result == "pass":
-                speeds[option.name] = result.collective_gb_per_s or 0.0
+        speeds = {name: speed for name, speed in self.progress.candidate.speeds.items() if speed is not None}
         if not speeds:
             return  # the measurement that follows records the failure
         # Of two that are as fast, the earlier gives up less.
@@ -152,6 +193,7 @@ class Transaction:
         for entry in reconciler.provisional():
             if entry.trial:
                 session.undo(entry)
+        reconciler.check_isolation()
         if reconciler.needed_trial():
             trial_boot.make_permanent(session, self.progress, booted=True)
         if self.progress.arguments:
@@ -163,17 +205,24 @@ class Transaction:
     def _give_up(self) -> Ending:
         session, progress = self.session, self.progress
         session.result.set_tried(progress.attempts)
+        if progress.before.result == "fail":
+            session.doubt()
         session.ensure_verified()
         boot_id = session.view.snapshot().boot_id
-        exhausted = ExhaustedNote(boot_id=boot_id, key=progress.retry_key, attempts=progress.attempts)
-        session.record(Notes(progress=None, exhausted=exhausted if progress.conclusive else None))
+        key = progress.retry_key if progress.conclusive else ""  # which bars no later run
+        exhausted = ExhaustedNote(boot_id=boot_id, key=key, attempts=progress.attempts)
+        session.record(
+            Notes(progress=None, exhausted=exhausted) if progress.attempts else Notes(progress=None)
+        )
         return self._report_end()
 
     def _report_end(self) -> Ending:
         session, progress = self.session, self.progress
         if progress.giving_up:
             if progress.attempts:
-                session.stop("rolled-back", conclusions.nothing_helped(progress.attempts, progress.declared))
+                never_tried = not progress.declared and progress.attempts[0].verdict == "intermittent"
+                finding = conclusions.nothing_helped(progress.attempts, progress.declared)
+                session.stop("unchanged" if never_tried else "rolled-back", finding)
                 session.result.add_findings(*progress.refusals)
             return Ending.UNDONE
         kept = session.view.snapshot().journal.in_state("kept")

@@ -67,6 +67,8 @@ def make_permanent(session: NodeSession, progress: Progress, booted: bool) -> No
         arguments_before=chain.configured(),
         readbacks=tuple(each for change in progress.wanted if change.arguments for each in change.readbacks),
         needs_boot=True,
+        cured=progress.failure,
+        iommu_was_on=progress.reference.iommu_on,
         waits_in_boot=None if booted else chain.snapshot.boot_id,
     )
     session.apply(entry, chain.keep(arguments))

@@ -90,6 +90,12 @@ def _will_redirect_again(snapshot: Snapshot, port: PciDevice, configured: Args) 
     return not acs_topology.is_listed(snapshot.tree, port, listed)
 
 
+def recheck_isolation(change: Change, snapshot: Snapshot) -> None:
+    """Refuse a change whose ports have come to lie above a VM's device since it was proposed."""
+    paths = [path for each in change.readbacks if isinstance(each, RedirectCleared) for path in each.ports]
+    _refuse_if_passed_through(snapshot, [port for port in map(snapshot.tree.at, paths) if port])
+
+
 def _refuse_if_passed_through(snapshot: Snapshot, ports: list[PciDevice]) -> None:
     claimed = snapshot.passed_through()
     for device in acs_topology.exposed(snapshot.tree, ports):

@@ -38,6 +38,7 @@ class Change(Record):
     replaces: tuple[str, ...] = ()  # fixes that this one includes
     only_for_nccl: bool = False
     suspected: bool = False  # the evidence points here, so try it before other costly fixes
+    shown_needed: bool = False  # the evidence says so, and no reboot is spent on doing without it
 
     @property
     def needs_boot(self) -> bool:

@@ -42,6 +42,7 @@ class IommuPassthrough(Fix):
             readbacks=(InPassthrough(gpu_ids=ids),),
             notes=("Host devices lose DMA protection. VMs keep theirs, and the IOMMU stays on.",),
             cures=_cause(context) if mode == "translated" else None,
+            shown_needed=mode == "translated" and bool(diagnosis.gpu_faults(snapshot, ids)),
         )
 
 

@@ -34,6 +34,8 @@ class BootState(Record):
     uefi: bool = False
     secure_boot: bool = False
     loader_variables: dict[str, str] = {}
+    firmware_starts: str | None = None  # the UEFI entry that comes next, if it is not this boot's
+    trial_record: str | None = None
     systemd: bool = False
     mounts: dict[str, Mount] = {}
     needs_passphrase: tuple[str, ...] = ()

@@ -38,7 +38,12 @@ class Finding(Record):
 
 
 def gravest_first(findings: Iterable[Finding]) -> list[Finding]:
-    return sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity))
+    return sorted(findings, key=gravity)
+
+
+def gravity(finding: Finding) -> int:
+    """A sort key. Why a node has no steady result comes before all that may be wrong with it."""
+    return -1 if finding.cause in ("busy", "intermittent") else SEVERITIES.index(finding.severity)
 
 
 class Refused(Exception):

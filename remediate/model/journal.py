@@ -22,6 +22,9 @@ class NewEntry(Record):
     readbacks: tuple[Readback, ...] = ()
     needs_boot: bool = False
     waits_in_boot: str | None = None  # the boot in which it was made, if it acts only from the next
+    # What an undo costs. None is unknown.
+    cured: str | None = None  # the failure, if there was one
+    iommu_was_on: bool | None = None
     basis: str = ""  # for a trial: its source digest, under the name that journals store
 
 
@@ -36,7 +39,7 @@ class JournalEntry(NewEntry):
 class Attempt(Record):
     fixes: tuple[str, ...]
     # broken: it could not be applied or booted, or it made the node worse.
-    verdict: Literal["pass", "fail", "unverified", "broken"]
+    verdict: Literal["pass", "fail", "unverified", "broken", "intermittent"]
     fresh_boot: bool = False
     only_nccl_fails: bool = False
     detail: str = ""
@@ -60,10 +63,11 @@ class ExhaustedNote(Record):
 
 
 class DrainNote(Record):
-    """The node is drained, and the drain is ours."""
+    """The node's drain is ours. This is written before the drain, and removed after its end."""
 
     run: str
     by: Literal["slurm", "command"]
+    certain: bool = True  # false while the node is being drained or returned
 
 
 class RollbackNote(Record):

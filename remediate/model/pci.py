@@ -88,6 +88,9 @@ class PciDevice(Record):
         return "translated" if self.iommu_type in ("DMA", "DMA-FQ") else "unknown"
 
 
+MOST_BRIDGES_DEEP = 255
+
+
 class PciTree:
     def __init__(self, devices: Sequence[PciDevice]) -> None:
         self.devices = {device.address: device for device in devices}
@@ -100,11 +103,11 @@ class PciTree:
 
     def above(self, device: PciDevice) -> list[PciDevice]:
         """The bridges from the root port down to the device."""
-        bridges: list[PciDevice] = []
-        while device.parent in self.devices and self.devices[device.parent] not in bridges:
+        bridges: dict[str, PciDevice] = {}
+        while device.parent in self.devices and device.parent not in bridges:
             device = self.devices[device.parent]
-            bridges.insert(0, device)
-        return bridges
+            bridges[device.address] = device
+        return list(reversed(bridges.values()))
 
     def below(self, bridge: PciDevice) -> list[PciDevice]:
         found: dict[str, PciDevice] = {}
@@ -143,6 +146,18 @@ class PciTree:
             return None
         per_lane = GB_PER_S_PER_LANE.get(min(link.max_speed for link in links))
         return per_lane and round(per_lane * min(link.max_width for link in links), 1)
+
+
+def check_depth(devices: Sequence[PciDevice]) -> None:
+    parents = {device.address: device.parent for device in devices}
+    for device in devices:
+        above: set[str] = set()
+        parent = device.parent
+        while parent in parents and parent not in above:
+            above.add(parent)
+            parent = parents[parent]
+            if len(above) > MOST_BRIDGES_DEEP:
+                raise ValueError(f"{device.address} lies below more bridges than PCI has bus numbers")
 
 
 def addresses(devices: Iterable[PciDevice]) -> str:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -19,6 +20,7 @@ from remediate.model import cmdline, iommu_arguments
 from remediate.model.verification import Check
 
 PREFIX = "p2p_"
+LONGEST_NAME = 240  # a report's other formats and drafts add to it
 GPU_ID = re.compile(r"[0-9a-f]{4}:[0-9a-f]{4}|[0-9a-f]{4,}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]|gpu-[0-9a-f-]+")
 # pyinfra's --data would read 550.120 as a number and `true` as a boolean.
 TEXT_SETTINGS = (
@@ -29,6 +31,12 @@ TEXT_SETTINGS = (
     "report",
     "drain_command",
     "undrain_command",
+    "drained_command",
+    "nccl_profile",
+    "nccl_templates",
+    "torch_requirement",
+    "torch_index",
+    "torch_wheels",
 )
 
 
@@ -42,6 +50,15 @@ def _no_boolean(value: Any) -> Any:
     return value
 
 
+def _expanded(path: Path) -> Path:
+    if "\0" in str(path) or any(len(part.encode(errors="replace")) > LONGEST_NAME for part in path.parts):
+        raise ValueError("is no valid path")
+    try:
+        return path.expanduser()
+    except RuntimeError:
+        raise ValueError(f"{path.parts[0]} names no user's home; did you mean ~/{str(path)[1:]}?") from None
+
+
 def _share(value: Any) -> str:
     if not re.fullmatch(r"[1-9]\d*|([1-9]\d?|100)%", str(value)):
         raise ValueError('should be a count of nodes from 1, or a share such as "10%"')
@@ -53,6 +70,7 @@ Count = Annotated[int, BeforeValidator(_no_boolean), Field(ge=1)]
 Share = Annotated[str, BeforeValidator(_share)]
 Text = Annotated[str, Field(pattern=r"^[^\x00]*[^\x00\s][^\x00]*$")]
 Listed = BeforeValidator(_listed)
+UserPath = Annotated[Path, AfterValidator(_expanded)]
 ReportFormat = Literal["json", "junit", "prometheus", "html"]
 
 
@@ -66,14 +84,15 @@ class Settings(BaseModel):
     acs_override: str | None = None
     nccl_profile: Text = "auto"
     nccl_env: dict[str, str] = {}
-    nccl_templates: Path | None = None
+    nccl_templates: UserPath | None = None
     driver: str = "keep"
     workarounds: bool = True
     virtualization: Literal["auto"] | bool = "auto"
-    boards: Annotated[tuple[Path, ...], Listed] = ()
+    boards: Annotated[tuple[UserPath, ...], Listed] = ()
     remove_stale_locks: bool = False
     retry: bool = False
     rollback_to: Text = "last"
+    rollback_with_vms: bool = False
 
     # Reboots
     reboot: bool = False
@@ -111,7 +130,7 @@ class Settings(BaseModel):
     drain_timeout: Seconds = 3600
 
     # Reports
-    report: Path | None = None
+    report: UserPath | None = None
     report_formats: Annotated[tuple[ReportFormat, ...], Listed] = get_args(ReportFormat)
 
     # The texts of the files that `boards` and `nccl_templates` name. engine/config.py loads them.

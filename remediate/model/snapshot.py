@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Literal
 
+from pydantic import field_validator
+
 from remediate.model import cmdline
 from remediate.model.boot_state import BootState
 from remediate.model.cmdline import Args
@@ -11,7 +13,7 @@ from remediate.model.extension_locks import ExtensionLock
 from remediate.model.journal import ExhaustedNote, JournalEntry, JournalOverview
 from remediate.model.nccl_state import NcclState
 from remediate.model.package_state import PackageState
-from remediate.model.pci import IommuMode, PciDevice, PciTree
+from remediate.model.pci import IommuMode, PciDevice, PciTree, check_depth
 from remediate.model.record import Record
 
 
@@ -66,6 +68,7 @@ class Process(Record):
     pid: int
     name: str | None = None
     user: str | None = None
+    killed: bool = False  # and stuck in the kernel
 
 
 class NvmlGpu(Record):
@@ -81,6 +84,7 @@ class NvmlGpu(Record):
     display: bool | None = None
     nvlink: bool | None = None
     processes: tuple[Process, ...] = ()
+    processes_known: bool = True
     peers: tuple[str, ...] | None = None
 
 
@@ -130,6 +134,8 @@ class Snapshot(Record):
     nvml: Nvml = Nvml()
     virtualization: Virtualization = Virtualization()
     running_vms: tuple[str, ...] = ()
+    cuda_processes: tuple[Process, ...] = ()  # from /proc, whatever NVML says
+    mig_instances: int = 0  # likewise
     schedulers: tuple[str, ...] = ()
     interfaces: tuple[str, ...] = ()
     lifeline: ManagementNetwork = ManagementNetwork()
@@ -141,6 +147,12 @@ class Snapshot(Record):
     lease: Lease | None = None
     baseline: str | None = None
     unknown: dict[str, str] = {}
+
+    @field_validator("devices")
+    @classmethod
+    def _fits_the_bus_numbers(cls, devices: tuple[PciDevice, ...]) -> tuple[PciDevice, ...]:
+        check_depth(devices)
+        return devices
 
     @cached_property
     def tree(self) -> PciTree:
@@ -222,26 +234,3 @@ class Snapshot(Record):
                 if assignment.device in (device.address, device.slot, device.id):
                     claims[device.address] = f"assigned in {assignment.owner}"
         return claims
-
-    def jobs(self, ids: Sequence[str] = ()) -> list[tuple[PciDevice, Process]]:
-        """Compute processes on the GPUs under test."""
-        states = ((device, self.nvml_gpu(device)) for device in self.host_gpus(ids))
-        return [
-            (device, process)
-            for device, state in states
-            for process in (state.processes if state else ())
-            if not (process.name or "").startswith(NOT_JOBS)
-        ]
-
-
-# Desktops and monitoring daemons hold compute contexts too. Names are cut at 15 characters.
-NOT_JOBS = (
-    "Xorg",
-    "Xwayland",
-    "gnome-",
-    "kwin_",
-    "nv-hostengine",
-    "dcgm-exporter",
-    "nvidia-persiste",
-    "gpud",
-)

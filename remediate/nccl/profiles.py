@@ -119,7 +119,7 @@ def _files(settings: Settings) -> dict[str, Path]:
 def _own_files(settings: Settings) -> dict[str, Path]:
     if settings.nccl_templates is None:
         return {}
-    place = settings.nccl_templates.expanduser()
+    place = settings.nccl_templates
     found = _by_name([path for path in settings.texts("nccl_templates") if place in (path, path.parent)])
     if not found:
         raise ProfileError(f"p2p_nccl_templates: {place} holds no template named NAME.conf.j2")

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from remediate.diagnosis import diagnose
 from remediate.fixes.base import Change
 from remediate.model import Attempt, Finding, Settings, Snapshot, Verification
+from remediate.planning import confirmation
 from remediate.planning.progress import Progress
 
 
 def good_enough(progress: Progress, result: Verification) -> bool:
     if result.result == "pass":
         return True
-    if progress.candidate.fixes or not progress.declared:
+    if progress.candidate.fixes or not progress.declared or result.cause == "intermittent":
         return False
     if result.result == "unverified":
         return progress.before.result == "unverified"
@@ -24,13 +25,21 @@ def good_enough(progress: Progress, result: Verification) -> bool:
 def after_keeping(
     progress: Progress, result: Verification, snapshot: Snapshot, settings: Settings
 ) -> list[Finding]:
-    found = [_price(progress.workarounds, result), *progress.refusals] if progress.workarounds else []
+    found = [*progress.refusals, _price(progress.workarounds, result)] if progress.workarounds else []
     if result.result != "pass" or progress.before.result == "pass":
         return found
-    # A workaround leaves the cause, and so the advice on it.
-    settled = {"cured": True} | ({} if progress.workarounds else {"next_step": "Nothing more is needed."})
     cured = _cured(progress, diagnose(snapshot, settings, result))
-    return found + [finding.model_copy(update=settled) for finding in cured]
+    if progress.workarounds:
+        return found + [_sidestepped(finding, progress) for finding in cured]
+    return [each.model_copy(update={"cured": True, "next_step": "Nothing more is needed."}) for each in cured]
+
+
+def _sidestepped(finding: Finding, progress: Progress) -> Finding:
+    """A workaround proves no cause, and leaves it. Only one that was known beforehand stays a fault."""
+    if any(change.cures == finding and change.suspected for change in progress.workarounds):
+        return finding.model_copy(update={"cured": True})
+    untried = any(refusal.severity != "note" for refusal in progress.refusals)
+    return finding.model_copy(update={"severity": "warning", "cured": not untried})
 
 
 def _cured(progress: Progress, remaining: Sequence[Finding]) -> list[Finding]:
@@ -43,6 +52,9 @@ def _cured(progress: Progress, remaining: Sequence[Finding]) -> list[Finding]:
 
 
 def nothing_helped(attempts: Sequence[Attempt], declared: Sequence[Change]) -> Finding:
+    intermittent = confirmation.intermittence(attempts)
+    if intermittent:
+        return intermittent
     names, tried = [change.fix for change in declared], []
     for attempt in attempts:
         if names or attempt.fixes or attempt.fresh_boot:

@@ -95,13 +95,7 @@ def by_evidence(rungs: Sequence[Change]) -> tuple[Change, ...]:
 
 def usable_chain(snapshot: Snapshot, settings: Settings) -> BootChain:
     chain = editable_chain(snapshot)
-    risk = fallback_risk(chain)
-    if risk and not settings.allow_no_fallback:
-        raise Refused(
-            "no-fallback",
-            risk,
-            "Make sure that you can reach its console, then set p2p_allow_no_fallback=true.",
-        )
+    require_fallback(chain, settings)
     if chain.foreign_one_shot():
         raise Refused(
             "foreign-one-shot",
@@ -109,6 +103,13 @@ def usable_chain(snapshot: Snapshot, settings: Settings) -> BootChain:
             "Let that boot happen, or cancel it, and run this again.",
         )
     return chain
+
+
+def require_fallback(chain: BootChain, settings: Settings) -> None:
+    risk = fallback_risk(chain)
+    if risk and not settings.allow_no_fallback:
+        next_step = "Make sure that you can reach its console, then set p2p_allow_no_fallback=true."
+        raise Refused("no-fallback", risk, next_step)
 
 
 def fallback_risk(chain: BootChain) -> str | None:

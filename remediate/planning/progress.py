@@ -1,11 +1,11 @@
 """A repair under way. It is kept in the node's journal, so any controller can carry it on."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import reduce
 
 from remediate.fixes.base import Change
-from remediate.model import BootArguments, Finding, Record, Verification
+from remediate.model import BootArguments, Finding, JournalEntry, Record, Verification
 from remediate.model.journal import Attempt, RepairNote
 from remediate.planning.invariants import Invariants
 from remediate.planning.search import Move, Search
@@ -17,6 +17,8 @@ class Candidate(Record):
     fixes: tuple[str, ...] = ()
     reached: bool = False  # a controller has seen its trial boot
     misses: int = 0  # boots that passed its trial by
+    crashes: int = 0  # trial boots that went down while we watched
+    speeds: dict[str, float | None] = {}  # of the options that were measured; None where one failed
 
 
 class Progress(Record):
@@ -53,6 +55,15 @@ class Progress(Record):
         return [] if self.giving_up else [*self.declared, *rungs]
 
     @property
+    def failure(self) -> str:
+        """The failure that the candidate is meant to cure, if there is one."""
+        return self.before.summary if self.before.result == "fail" and self.is_a_cure else ""
+
+    @property
+    def is_a_cure(self) -> bool:
+        return any(change.cures or change.needs_boot for change in self.wanted)
+
+    @property
     def workarounds(self) -> list[Change]:
         return [change for change in self.wanted if change.cost == "bandwidth"]
 
@@ -64,6 +75,14 @@ class Progress(Record):
     def arguments_fix(self) -> str:
         """The journal's name for the candidate's arguments, once they are permanent."""
         return "+".join(change.fix for change in self.wanted if change.arguments)
+
+    def needed_trial(self, provisional: Sequence[JournalEntry]) -> str | None:
+        """Return the id of the trial that the candidate needs, if it needs one."""
+        permanent = any(entry.arguments for entry in provisional if entry.fix == self.arguments_fix)
+        return self.trial_id(self.arguments) if self.arguments and not permanent else None
+
+    def is_costly(self, fixes: Iterable[str]) -> bool:
+        return any(rung.cost != "none" for rung in self.rungs if rung.fix in fixes)
 
     def next_move(self, attempts: Sequence[Attempt]) -> Move:
         if not self.rungs and attempts:  # declared changes alone have one chance

@@ -1,52 +1,86 @@
-"""When a node may be rebooted. Pure."""
+"""When a node must be rebooted, and when it may be. Pure."""
 
+from collections.abc import Sequence
+
+from remediate.agent import disruption
 from remediate.boot.chains import chain_of
-from remediate.model import Finding, Refused, Settings, Snapshot
-from remediate.planning import verify_policy
+from remediate.model import Args, Attempt, Finding, Refused, Settings, Snapshot, cmdline
+from remediate.planning.progress import Progress
+from remediate.planning.search import Move
 
 CONTROLLER = "the controller's own machine"
 BY_HAND = "Reboot it yourself, then run the same command again."
 
 
+def reason(snapshot: Snapshot) -> str | None:
+    """Say why the node has to leave this boot, from its journal. Without a reason it stays up."""
+    if snapshot.rollback_owes_reboot:
+        return "it still runs with what was undone"
+    if not snapshot.journal.progress:
+        return None
+    progress, provisional = Progress.of(snapshot.journal.progress), snapshot.journal.in_state("provisional")
+    if snapshot.boot_id in (entry.waits_in_boot for entry in provisional if not entry.trial):
+        return "a change acts only from the next boot"
+    if snapshot.in_trial_of_repair:
+        if not progress.arguments or snapshot.trial_id != progress.trial_id(progress.arguments):
+            return "this boot's trial is over"
+    elif progress.needed_trial(provisional):
+        return "a trial is due"
+    return "it needs a fresh boot" if snapshot.boot_id == progress.stale_boot else None
+
+
+def fresh_boot_is_due(move: Move, attempts: Sequence[Attempt], wedged: bool) -> bool:
+    """Only a measured failure justifies a reboot that changes nothing."""
+    failed = any(attempt.verdict == "fail" for attempt in attempts)
+    return move.action == "try" and (wedged or (move.fresh_boot and failed))
+
+
+def consent(settings: Settings) -> disruption.Consent:
+    return {"vms": settings.reboot_with_vms, "mig": settings.reboot_with_mig}
+
+
 def would_lose(snapshot: Snapshot, settings: Settings) -> Finding | None:
     """Name the work that a reboot would destroy, if there is any."""
-    if snapshot.running_vms and not settings.reboot_with_vms:
-        return Finding.fault(
-            "running-vms",
-            f"a reboot would stop these VMs: {', '.join(snapshot.running_vms)}",
-            "Stop or migrate them, or set p2p_reboot_with_vms=true.",
-        )
-    instances = sum(gpu.mig_instances or 0 for gpu in snapshot.nvml.gpus)
-    if instances and not settings.reboot_with_mig:
-        return Finding.fault(
-            "mig",
-            f"a reboot would delete {instances} MIG instances",
-            "Set p2p_reboot_with_mig=true if something creates them at boot.",
-        )
-    # A job on a GPU that is not under test would die too.
-    everywhere = settings.model_copy(update={"gpu_ids": ()})
-    return verify_policy.busy(snapshot, settings) or verify_policy.busy(snapshot, everywhere)
+    loss = disruption.loss_by_reboot(snapshot.model_dump(include=disruption.TOPICS), consent(settings))
+    return loss and (Finding.warning if loss.cause == "busy" else Finding.fault)(*loss)
 
 
 def left_to_user(snapshot: Snapshot, settings: Settings, role: str | None) -> Finding | None:
     """Say why we only stage, if so. `role` is what the node is to the run, such as a jump host."""
+    why: str | None
     if role:
-        reason = f"this is {role}, which we never reboot"
+        why = f"this is {role}, which we never reboot"
     elif snapshot.boot.needs_passphrase:
-        reason = f"someone has to unlock {', '.join(snapshot.boot.needs_passphrase)} at boot"
+        why = f"someone has to unlock {', '.join(snapshot.boot.needs_passphrase)} at boot"
     elif not settings.reboot:
-        reason = "p2p_reboot is off"
+        why = "p2p_reboot is off"
     elif snapshot.boot_id is None or snapshot.container:
-        reason = "we could not tell whether it had rebooted"
-    elif _has_foreign_one_shot(snapshot):
-        reason = "a reboot would use up someone else's one-shot boot entry"
+        why = "we could not tell whether it had rebooted"
     else:
-        return None
-    return Finding.warning("reboot-pending", f"a reboot is needed, and {reason}", BY_HAND)
+        why = _may_not_return(snapshot, settings)
+    return Finding.warning("reboot-pending", f"a reboot is needed, and {why}", BY_HAND) if why else None
 
 
-def _has_foreign_one_shot(snapshot: Snapshot) -> bool:
+def _may_not_return(snapshot: Snapshot, settings: Settings) -> str | None:
+    """Say why the next boot may not be this Linux, if so."""
+    if snapshot.boot.firmware_starts:
+        return f"the firmware would start {snapshot.boot.firmware_starts}, not this boot's entry"
     try:
-        return chain_of(snapshot).foreign_one_shot() is not None
-    except Refused:
-        return False
+        chain = chain_of(snapshot)
+    except Refused as refusal:
+        unknown = f"we cannot tell what it boots next: {refusal.finding.evidence}"
+        return None if settings.allow_no_fallback else f"{unknown} (p2p_allow_no_fallback=true accepts that)"
+    if chain.foreign_one_shot() is not None:
+        return "a reboot would use up someone else's one-shot boot entry"
+    try:
+        coming, current = _root(chain.next_boot().args), _root(snapshot.booted)
+    except Refused as refusal:
+        return refusal.finding.evidence
+    # One filesystem may go by a label and by a UUID, so only names of one kind can be compared.
+    if "=" in coming and coming != current and coming.partition("=")[0] == current.partition("=")[0]:
+        return f"its default boot entry starts another system, with root={coming}"
+    return None
+
+
+def _root(args: Args) -> str:
+    return next(reversed(cmdline.values(args, "root")), "")

@@ -30,6 +30,9 @@ class Search:
 
     def next_move(self, proven: Fixes | None = None) -> Move:
         """Choose the next move. `proven` is what a sibling with the same symptoms needed."""
+        # On a node that both passes and fails, or cannot be measured, no further trial would tell anything.
+        if any(attempt.verdict in ("intermittent", "unverified") for attempt in self.attempts):
+            return Move("give up")
         if proven is not None and proven <= self.rungs.keys():
             if not any(attempt.fresh_boot or attempt.fixes for attempt in self.attempts):
                 return Move("try", proven, fresh_boot=not proven)
@@ -78,7 +81,7 @@ class Search:
         return Move("keep" if frozenset(self.attempts[-1].fixes) == best else "try", best)
 
     def _shown_needed(self, rung: Change, rest: Fixes) -> bool:
-        if rest in self.latest and self.latest[rest].verdict in ("broken", "unverified"):
+        if rung.shown_needed or (rest in self.latest and self.latest[rest].verdict == "broken"):
             return True
         return any(
             attempt.verdict == "fail"

@@ -3,6 +3,7 @@
 import hashlib
 from enum import Enum, auto
 
+from remediate.agent.probe.boot import CAME_UP
 from remediate.boot.base import BootChain
 from remediate.model import JournalEntry
 from remediate.planning.progress import Candidate
@@ -38,9 +39,11 @@ def trial_status(
     # A loader that cannot write never clears the flag, so there a failed trial looks unused.
     if chain.trial_unused(staged.trial) and not (watched and chain.fallback() == "expiring"):
         return TrialStatus.IGNORED if candidate.misses >= MISSES_ALLOWED else TrialStatus.PASSED_BY
-    if candidate.reached:
+    record = chain.snapshot.boot.trial_record
+    if candidate.reached or record == CAME_UP:
         return TrialStatus.WENT_DOWN if watched else TrialStatus.INTERRUPTED
-    return TrialStatus.DID_NOT_COME_UP
+    # A guard from before there were records leaves it unknown.
+    return TrialStatus.INTERRUPTED if record is None and not watched else TrialStatus.DID_NOT_COME_UP
 
 
 def source_digest(chain: BootChain) -> str:

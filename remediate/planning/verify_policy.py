@@ -1,35 +1,24 @@
 """Whether a node can be tested now, and what to ask of the verifier. Pure."""
 
+from remediate.agent import disruption
 from remediate.agent.protocol import Gpu, VerifyRequest
 from remediate.model import Finding, PciDevice, Settings, Verification
 from remediate.model.snapshot import NvmlGpu, Snapshot
-from remediate.util.text import listed
 
 
 def busy(snapshot: Snapshot, settings: Settings) -> Finding | None:
-    jobs = snapshot.jobs(settings.gpu_ids)
-    if not jobs:
-        return None
-    named = [
-        f"{job.name or 'a process'} (pid {job.pid}, {job.user or 'unknown user'}) on {gpu.address}"
-        for gpu, job in jobs
-    ]
-    return Finding.warning(
-        "busy",
-        f"the GPUs are in use: {listed(named, 3)}",
-        "Run this again when the job has ended, or let it drain the node (p2p_drain).",
-    )
+    addresses = [gpu.address for gpu in snapshot.host_gpus(settings.gpu_ids)]
+    jobs = disruption.jobs_on(snapshot.model_dump(include=disruption.TOPICS), addresses)
+    return jobs and Finding.warning(*jobs)
 
 
 def obstacle(snapshot: Snapshot, settings: Settings) -> Finding | None:
     """Say why no check can run now, if so."""
-    if snapshot.nvml.state == "hang":
-        return Finding.fault(
-            "gpu-wedged",
-            "the driver does not answer, so we cannot tell whether the GPUs are in use",
-            "Reboot the node, then run this again.",
-        )
     in_use = busy(snapshot, settings)
+    if not in_use and snapshot.nvml.state == "hang":
+        return Finding.fault(
+            "gpu-wedged", "the driver does not answer", "Reboot the node, then run this again."
+        )
     if in_use or settings.verify_command:
         return in_use
     gpus, present = snapshot.host_gpus(settings.gpu_ids), snapshot.gpus(settings.gpu_ids)

@@ -2,10 +2,11 @@
 
 import contextlib
 import getpass
+import itertools
 import random
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any, Literal
@@ -32,6 +33,8 @@ from remediate.util.text import listed, printable
 
 Mode = Literal["verify", "audit", "rollback"]
 PROBES_AT_ONCE = 64  # bounds the replies that the controller holds
+FLEET_SETTINGS = ("max_down", "failure_budget", "report", "report_formats")
+CONNECTION_SETTINGS = ("max_connecting", "connect_retries")
 NOT_WORTH_RETRYING = (
     "Authentication",
     "SSH host key",
@@ -54,15 +57,10 @@ class Fleet:
         self.probed: set[Host] = set()
         self.hosts = sorted(filter(state.is_host_in_limit, state.inventory), key=lambda host: host.name)
         settings = self._settings_of_all()
-        # Where hosts disagree about the whole fleet, the most careful wins.
         everyone = list(settings.values()) or [Settings()]
-        self.rollout = Rollout(
-            max_down=min(nodes_in(each.max_down, len(everyone)) for each in everyone),
-            failure_budget=min(nodes_in(each.failure_budget, len(everyone)) for each in everyone),
-        )
-        named = [each.report for each in everyone if each.report]
-        self.report_path = named[0] if named else Path(f"reports/{self.run_id}.json")
-        self.report_formats = everyone[0].report_formats
+        self.rollout = Rollout(max_down=1, failure_budget=1)
+        self._settle_fleet_settings(everyone)
+        self._fleet_defaults: list[dict[str, Any]] = []
         connecting = BoundedSemaphore(min(each.max_connecting for each in everyone))
         self.transports = {host: PyinfraTransport(host, connecting) for host in self.hosts}
         self.sessions = {host: self._session(host, settings[host]) for host in self.hosts}
@@ -84,6 +82,32 @@ class Fleet:
 
     def settings_of(self, host: Host, defaults: Mapping[str, Any]) -> Settings:
         return parse_settings({**defaults, **host.data.dict(), **self.typed})
+
+    def configure(self, host: Host, defaults: Mapping[str, Any]) -> Settings:
+        """Apply a deploy's defaults to a host, and to the fleet those that concern all of it."""
+        too_late = [key for key in defaults if key.removeprefix(PREFIX) in CONNECTION_SETTINGS]
+        if too_late:
+            raise SettingsError(
+                f"{too_late[0]} is needed before a deploy loads; set it in the inventory or --data"
+            )
+        settings = self.settings_of(host, defaults)
+        self.sessions[host].configure(settings)
+        shared = {key: value for key, value in defaults.items() if key.removeprefix(PREFIX) in FLEET_SETTINGS}
+        if shared and shared not in self._fleet_defaults:
+            self._fleet_defaults.append(shared)
+            variants = itertools.product(self.hosts, self._fleet_defaults)
+            self._settle_fleet_settings([self.settings_of(*variant) for variant in variants])
+        return settings
+
+    def _settle_fleet_settings(self, everyone: Sequence[Settings]) -> None:
+        """Where hosts disagree about the whole fleet, the most careful wins."""
+        self.rollout.set_limits(
+            max_down=min(nodes_in(each.max_down, len(self.hosts)) for each in everyone),
+            failure_budget=min(nodes_in(each.failure_budget, len(self.hosts)) for each in everyone),
+        )
+        named = [each.report for each in everyone if each.report]
+        self.report_path = named[0] if named else Path(f"reports/{self.run_id}.json")
+        self.report_formats = everyone[0].report_formats
 
     def _settings_of_all(self) -> dict[Host, Settings]:
         settings: dict[Host, Settings] = {}

@@ -4,15 +4,12 @@ pyinfra loads deploy files only after connecting, and not at all when every host
 does import every connector first, so this module is registered as one. Other runs are left untouched.
 """
 
-import re
-from pathlib import Path
 from typing import NoReturn
 
 from pyinfra.api.exceptions import InventoryError
 
+from remediate.pyinfra_glue.deploy_files import use_remediate
 from remediate.pyinfra_glue.options import command_line
-
-IMPORTS_US = re.compile(r"(?m)^\s*(from|import) remediate(\.| import (\([^)]*|.*))\bp2p\b")
 
 
 class Hook:
@@ -24,9 +21,7 @@ class Hook:
 
 
 def _join_if_ours() -> None:
-    options = command_line()
-    files = [Path(name) for name in (options or {}).get("operations") or () if name.endswith(".py")]
-    if any(file.is_file() and IMPORTS_US.search(file.read_text(errors="replace")) for file in files):
+    if use_remediate((command_line() or {}).get("operations") or ()):
         from remediate.pyinfra_glue import patches
 
         patches.take_over_connecting()

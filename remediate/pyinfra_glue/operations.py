@@ -12,12 +12,13 @@ from pyinfra.api import FunctionCommand, Host, State, operation
 
 from remediate.engine import baseline, converge, drain, extension_locks, prerequisites, rollback
 from remediate.engine.config import SettingsError, parse_settings
-from remediate.engine.node_report import node_result
+from remediate.engine.node_report import is_ready
 from remediate.engine.session import NodeSession
 from remediate.fixes import declared as declared_fixes
 from remediate.fixes.base import Fix
 from remediate.model import Refused
 from remediate.model.settings import PREFIX, Settings
+from remediate.planning import goals
 from remediate.planning.plan import Goal, PlannedChange
 from remediate.pyinfra_glue.patches import reject
 from remediate.pyinfra_glue.phases import (
@@ -56,10 +57,9 @@ def settings(**defaults: Any) -> HostSettings:
     """Read this host's settings. `defaults`, without the prefix, yield to the inventory and `--data`."""
     fleet, host = current_fleet_and_host()
     try:
-        parsed = fleet.settings_of(host, {PREFIX + name: value for name, value in defaults.items()})
+        parsed = fleet.configure(host, {PREFIX + name: value for name, value in defaults.items()})
     except SettingsError as error:
         reject(str(error))
-    fleet.sessions[host].configure(parsed)
     return HostSettings(parsed)
 
 
@@ -71,13 +71,13 @@ def repaired(declared: Sequence[Fix] = (), ladder: Sequence[Fix] = (), **pyinfra
 def kernel_args(args: Sequence[str] | None = None, iommu: str | None = None, **pyinfra_arguments: Any) -> Any:
     """Boot with these arguments, and in passthrough mode if `iommu` says so. They default to the settings."""
     wanted = _with(kernel_args=args, iommu=iommu)
-    return _reach(Goal("kernel_args", declared_fixes.kernel_args(wanted)), pyinfra_arguments)
+    return _reach(goals.kernel_args(wanted), pyinfra_arguments)
 
 
 def acs(mode: str | None = None, override: str | None = None, **pyinfra_arguments: Any) -> Any:
     """Clear ACS redirect as `p2p_acs` does, or split groups as `p2p_acs_override` does."""
     wanted = _with(acs=mode, acs_override=override)
-    return _reach(Goal("acs", declared_fixes.acs(wanted), declared_fixes.acs_ladder()), pyinfra_arguments)
+    return _reach(goals.acs(wanted), pyinfra_arguments)
 
 
 def nccl_profile(
@@ -85,20 +85,18 @@ def nccl_profile(
 ) -> Any:
     """Write an NCCL profile. With `auto`, measure them if NCCL fails, and write the fastest that passes."""
     wanted = _with(nccl_profile=profile, nccl_env=env)
-    declared, ladder = declared_fixes.nccl(wanted), declared_fixes.nccl_ladder(wanted)
-    goal = Goal("nccl_profile", declared, ladder, rule_out_reboot=False)
-    return _reach(goal, pyinfra_arguments)
+    return _reach(goals.nccl_profile(wanted), pyinfra_arguments)
 
 
 def driver_pinned(driver: str | None = None, only_if_passing: bool = False, **pyinfra_arguments: Any) -> Any:
     """Hold the driver's packages, after installing the branch or version that `driver` names."""
-    goal = Goal("driver_pinned", declared_fixes.driver(_with(driver=driver)))
+    goal = goals.driver_pinned(_with(driver=driver))
     return _reach(goal, pyinfra_arguments, only_if_passing)
 
 
 def verifier_installed(**pyinfra_arguments: Any) -> Any:
     """Where `p2p_install_torch` is set and the node has no torch, install an environment of our own."""
-    return _reach(Goal("verifier_installed", declared_fixes.verifier(_with())), pyinfra_arguments)
+    return _reach(goals.verifier_installed(_with()), pyinfra_arguments)
 
 
 def _with(**overrides: Any) -> Settings:
@@ -115,6 +113,8 @@ def _reach(goal: Goal, pyinfra_arguments: dict[str, Any], only_if_passing: bool 
     def find_work(session: NodeSession) -> bool:
         return (not only_if_passing or _passes(session)) and converge.find_work(session, goal)
 
+    fleet, host = current_fleet_and_host()
+    fleet.sessions[host].add_goal(goal)
     declare(partial(converge.preview, goal=goal))
     likely, work = partial(converge.change_is_likely, goal=goal), partial(converge.converge, goal=goal)
     return _add(goal.operation, Work(find_work, work, likely), pyinfra_arguments)
@@ -127,7 +127,7 @@ def _add(name: str, work: Work, pyinfra_arguments: dict[str, Any]) -> Any:
 
 def _passes(session: NodeSession) -> bool:
     drain.verify_drained(session)
-    return node_result(session) == "pass"
+    return is_ready(session)
 
 
 def rolled_back(to: str | None = None, **pyinfra_arguments: Any) -> Any:
@@ -214,7 +214,7 @@ def _verified(must_pass: bool) -> Commands:
     notice_other_operations(fleet, host)
     with fleet.working_on(session):
         converge.verify_at_end(session)
-    if session.result.incomplete or (must_pass and node_result(session) != "pass"):
+    if session.result.incomplete or (must_pass and not is_ready(session)):
         yield FunctionCommand(_fail, (), {})
 
 

@@ -7,6 +7,7 @@ import os
 import resource
 import signal
 import sys
+import traceback
 from pathlib import Path
 from typing import Any, NoReturn
 from weakref import WeakKeyDictionary
@@ -143,9 +144,19 @@ def _wind_down(fleet: Fleet) -> None:
 
 def _finish(fleet: Fleet) -> None:
     """Write the report and set the exit status, which from `atexit` only `_exit` can do."""
+    try:
+        status = _conclude(fleet)
+    except Exception:  # `atexit` would print it and leave the status at 0
+        traceback.print_exc()
+        status = FAILED
+    if status:
+        os._exit(status)
+
+
+def _conclude(fleet: Fleet) -> int:
     report = fleet.report()
     if not report.nodes:
-        return
+        return 0
     as_data = (command_line() or {}).get("json_output")
     console = Console(stderr=bool(as_data), highlight=False, markup=False)
     status = INTERRUPTED if report.interrupted else 0 if report.succeeded else FAILED
@@ -159,5 +170,4 @@ def _finish(fleet: Fleet) -> None:
         console.print(written, soft_wrap=True)
         sys.stdout.flush()
         sys.stderr.flush()
-    if status:
-        os._exit(status)
+    return status

@@ -37,6 +37,7 @@ class NodeReport(Record):
     result: Result = "unverified"
     outcome: Outcome = "unchanged"
     succeeded: bool = False  # whether the deploy did what was asked here; this decides the exit status
+    ready: bool | None = None  # whether it can take jobs, now and after its next boot
     reboots: int = 0
     board: str = "unknown"
     cpu_vendor: str = "unknown"

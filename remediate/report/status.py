@@ -21,7 +21,7 @@ def measures(report: Report) -> bool:
 
 
 def takes_jobs(node: NodeReport) -> bool:
-    return node.result == "pass" and node.succeeded
+    return node.result == "pass" and node.succeeded and node.ready is not False
 
 
 def was_attempted(result: Verification) -> bool:

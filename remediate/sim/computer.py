@@ -1,9 +1,11 @@
 """A simulated node's state in one boot, as the agent's `System` reaches it."""
 
+import random
 import shlex
 import time
 from collections.abc import Callable
 
+from remediate.sim import kernel
 from remediate.sim.disk import Disk
 from remediate.sim.drivers import Drivers
 from remediate.sim.faults import FaultModel
@@ -19,6 +21,7 @@ class Computer:
         self.disk, self.machine = disk, machine
         self.before_action: Callable[[str, str], None] = lambda kind, subject: None
         self.reboot_asked = False
+        self.checks = 0
         self.seconds_passed = 0.0  # beyond the controller's clock
 
     @property
@@ -36,6 +39,22 @@ class Computer:
     @property
     def booted(self) -> list[str]:
         return kernel_args_in(self.disk.read("/proc/cmdline") or "")
+
+    def alter(self, **changes: object) -> None:
+        """Change the hardware, or what runs on it."""
+        self.machine = self.machine.but(**changes)
+        kernel.show_processes(self.disk, self.machine)
+
+    def faults_of_a_check(self) -> FaultModel:
+        """Count a check, and log what it provokes. On a flaky machine it may meet a bad card."""
+        self.checks += 1
+        luck = random.Random(f"{self.machine.seed} {self.checks}").random()
+        machine = self.machine.but(bad_card=0) if luck < self.machine.flaky else self.machine
+        faults = FaultModel(self.disk, machine, self.booted)
+        lines = faults.kernel_log_of_a_test()
+        if lines:
+            kernel.log(self.disk, lines)
+        return faults
 
     def now(self) -> float:
         return time.time() + self.seconds_passed

@@ -27,7 +27,10 @@ class SimConnector(BaseConnector):
         yield f"@sim/{name}", {}, ["@sim"]
 
     def connect(self) -> None:
+        from pydantic import ValidationError
+
         from remediate.engine.agent_client import Unreachable
+        from remediate.model.record import first_mistake
         from remediate.sim.catalogue import MACHINES
         from remediate.sim.machine import Machine
         from remediate.sim.node import SimNode
@@ -37,7 +40,10 @@ class SimConnector(BaseConnector):
         if isinstance(model, str) and model not in MACHINES:
             raise ConnectError(f"no simulated machine is called {model}; there are {', '.join(MACHINES)}")
         lab = Path(os.environ.get("REMEDIATE_LAB", ".lab")).absolute()
-        machine = MACHINES[model] if isinstance(model, str) else Machine.model_validate(model)
+        try:
+            machine = MACHINES[model] if isinstance(model, str) else Machine.model_validate(model)
+        except ValidationError as error:
+            raise ConnectError(f"sim_model is wrong at {first_mistake(error)}") from None
         self._node = self._node or SimNode(lab / name, machine)
         try:
             self._node.reconnect()

@@ -55,6 +55,10 @@ class FaultModel:
         lost = self._lost_to_redirect(source, destination) and not machine.redirect_spares_copies
         return "hang" if lost else None
 
+    @property
+    def copies_fail(self) -> bool:
+        return any(self.copy_fault(*pair) for pair in permutations(self.gpus, 2))
+
     def translated(self, source: Function, destination: Function) -> bool:
         """Whether the IOMMU translates a pair's traffic. What turns around inside a switch never meets it."""
         if _distance(source, destination) == NVLINK:
@@ -153,7 +157,9 @@ class FaultModel:
     def nvml(self) -> dict[str, Any]:
         if not self.driver:
             return {"state": "absent", "error": "libnvidia-ml.so.1 is not installed", "gpus": []}
-        if self._libraries_differ():
+        if self.machine.nvml_trouble == "hang":
+            return {"state": "hang", "error": "NVML did not answer", "gpus": []}
+        if self._libraries_differ() or self.machine.nvml_trouble == "mismatch":
             error = "NVML would not start: Driver/library version mismatch"
             return {"state": "mismatch", "error": error, "gpus": []}
         gpus = [

@@ -77,7 +77,8 @@ def show_processes(disk: Disk, machine: Machine) -> None:
         disk.remove(folder)
     for job in machine.jobs:
         disk.write(f"/proc/{job.pid}/comm", job.name + "\n")
-        disk.make_folder(f"/proc/{job.pid}/fd")
+        disk.write(f"/proc/{job.pid}/status", f"ShdPnd:\t{0x100 if job.killed else 0:016x}\n")
+        disk.link(f"/proc/{job.pid}/fd/3", "/dev/nvidia-uvm")
     for pid, name in enumerate(machine.running_vms, 900):
         disk.write(f"/proc/{pid}/comm", "qemu-system-x86\n")
         disk.write(f"/proc/{pid}/cmdline", f"qemu-system-x86_64\0-name\0guest={name},debug-threads=on\0")

@@ -7,6 +7,17 @@ from remediate.sim.repository import Repository
 
 CopyFault = Literal["zeros", "drop", "first", "flip", "hang", "crash"]
 
+LoaderName = Literal[
+    "grub",
+    "bls",
+    "bls-kernelopts",
+    "systemd-boot",
+    "kernelstub",
+    "proxmox",
+    "proxmox-tool-grub",
+    "proxmox-tool-systemd-boot",
+]
+
 
 class Card(Record):
     name: str
@@ -34,6 +45,7 @@ class Job(Record):
     pid: int
     name: str
     gpu: int = 0
+    killed: bool = False
 
 
 class Machine(Record):
@@ -50,7 +62,7 @@ class Machine(Record):
     acs_in_firmware: bool = False  # redirect is on even with no IOMMU
     sev_snp: bool = False
 
-    loader: str = "grub"
+    loader: LoaderName = "grub"
     boot_storage: Literal["plain", "lvm", "raid", "btrfs", "zfs"] = "plain"
     uefi: bool = False
     secure_boot: bool = False
@@ -82,12 +94,17 @@ class Machine(Record):
     hmm_fault: bool = False  # nvidia_uvm cannot set up HMM on this kernel
     fabric_restarted_in_boot: str | None = None  # a boot id: Fabric Manager came back without a GPU reset
     stuck_until_reboot: bool = False
+    wedges_with: str | None = None  # a check with this variable set leaves a worker that cannot be killed
+    flaky: float = 0.0  # the share of checks that fail, whatever is set
+    seed: int = 0  # for which of them
+    nvml_trouble: Literal["hang", "mismatch"] | None = None
     panics_with: tuple[str, ...] = ()  # kernel arguments
     offline_with: tuple[str, ...] = ()
     loses_gpu_with: tuple[str, ...] = ()
 
     jobs: tuple[Job, ...] = ()  # until the next reboot
     running_vms: tuple[str, ...] = ()
+    inhibitor: str | None = None  # the program that blocks shutdown
     answers: Literal["always", "never", "until-rebooted"] = "always"
     boot_seconds: float = 0.0
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from remediate.agent import bundle, guard, main
 from remediate.engine.agent_client import Unreachable
-from remediate.sim import kernel
+from remediate.sim import firmware, kernel, ledger
 from remediate.sim.computer import Computer, kernel_args_in
 from remediate.sim.disk import Disk
 from remediate.sim.loaders.base import ROOT_ARGUMENT, Restart, Stranded
@@ -25,6 +25,7 @@ class SimNode(Computer):
         super().__init__(Disk(folder / "root"), machine)
         self.folder = folder
         self._up_at = 0.0
+        self.harms: list[str] = []  # done by the reboots that the agent asked for
         if (folder / "machine.json").exists():
             self.machine = Machine.model_validate_json((folder / "machine.json").read_text())
         else:
@@ -40,10 +41,8 @@ class SimNode(Computer):
         return self.disk.read("/run/stranded")
 
     def alter(self, **changes: object) -> None:
-        """Change the hardware, or what runs on it."""
-        self.machine = self.machine.but(**changes)
+        super().alter(**changes)
         (self.folder / "machine.json").write_text(self.machine.model_dump_json())
-        kernel.show_processes(self.disk, self.machine)
 
     def _install(self) -> None:
         machine, disk = self.machine, self.disk
@@ -71,10 +70,13 @@ class SimNode(Computer):
 
     def reboot(self) -> None:
         """Reboot. It serves as a power cut too, as every write here is already on disk."""
-        self.reboot_asked = False
+        ours, self.reboot_asked = self.reboot_asked, False
+        before = ledger.Boot.of(self)
         answers = "never" if self.machine.answers == "until-rebooted" else self.machine.answers
-        self.alter(jobs=(), running_vms=(), stuck_until_reboot=False, answers=answers)
+        self.alter(jobs=(), running_vms=(), stuck_until_reboot=False, inhibitor=None, answers=answers)
         self._power_on()
+        if ours:
+            self.harms += ledger.harms_of_reboot(before, ledger.Boot.of(self), self.stranded)
         self._up_at = time.monotonic() + self.machine.boot_seconds
 
     def _power_on(self) -> None:
@@ -90,6 +92,7 @@ class SimNode(Computer):
         self.disk.write("/run/stranded", "it reboots for ever")
 
     def _boot_once(self) -> None:
+        firmware.choose_loader(self.disk)
         release, cmdline = self.loader.boot()
         with open(self.folder / "boots.log", "a") as log:
             print(cmdline, file=log)
@@ -110,6 +113,10 @@ class SimNode(Computer):
                 self.reboot_asked = False
                 raise Restart
             raise Stranded("it has no network")
+        # The guard waits beside all else, so here its time does not count.
+        seconds_passed = self.seconds_passed
+        self.run_guard()
+        self.seconds_passed = seconds_passed
 
     def run_guard(self) -> str | None:
         """Run the guard's unit as systemd would in this boot. Waiting takes no time here."""

@@ -1,7 +1,6 @@
 """The agent's `System` on a simulated node. It starts no program of the node's: each tool is a model."""
 
 import os
-from itertools import permutations
 from typing import Any
 
 from remediate.agent.bundle import BOOTSTRAP
@@ -13,8 +12,12 @@ from remediate.sim.computer import Computer
 from remediate.sim.fabric import FabricManager
 from remediate.sim.gpus import start_worker
 from remediate.sim.loaders.base import Tool
+from remediate.sim.machine import Job
 
 ROOT = Account("root", 0, 0, "/root")
+NOBODY = Account("nobody", 65534, 65534, "/nonexistent")
+TRANSIENT_UNITS = "/run/systemd/transient"
+WEDGED_PID = 6006
 
 
 class SimSystem(System):
@@ -26,6 +29,8 @@ class SimSystem(System):
         self.tools: dict[str, Tool] = {
             "dmesg": lambda *_: Completed(0, node.disk.read(kernel.KERNEL_LOG) or ""),
             "systemctl": self._systemctl,
+            "systemd-run": self._systemd_run,
+            "systemd-inhibit": self._systemd_inhibit,
             "dma-check": self._dma_check,
             "true": lambda *_: Completed(0),
             "false": lambda *_: Completed(1),
@@ -55,7 +60,7 @@ class SimSystem(System):
         return [ROOT]
 
     def account(self, who: str | int) -> Account | None:
-        return ROOT if who in ("root", 0) else None
+        return next((each for each in (ROOT, NOBODY) if who in (each.name, each.uid)), None)
 
     def environment(self) -> dict[str, str]:
         return {"HOME": ROOT.home}
@@ -92,9 +97,16 @@ class SimSystem(System):
         stdin: str = "",
         cwd: str = "/",
     ) -> Any:
-        if argv[-1] != BOOTSTRAP:
+        if not argv[-1].endswith(BOOTSTRAP):
             raise FileNotFoundError(2, "No such file or directory", argv[0])
-        return start_worker(stdin, env or {}, self._use_gpus().rig(env or {}))
+        wedges = (env or {}).get(
+            self.node.machine.wedges_with or ""
+        ) and not self.node.machine.stuck_until_reboot
+        if wedges:
+            worker = Job(pid=WEDGED_PID, name="python", killed=True)
+            self.node.alter(stuck_until_reboot=True, jobs=(*self.node.machine.jobs, worker))
+        rig = self.node.faults_of_a_check().rig(env or {})
+        return start_worker(stdin, env or {}, rig, unkillable=bool(wedges))
 
     def run(
         self,
@@ -129,25 +141,29 @@ class SimSystem(System):
     def nvml(self, timeout: float) -> dict[str, Any]:
         return self.node.faults.nvml()
 
-    def reboot(self) -> None:
-        self.node.before_action("reboot", "")
-        self.node.reboot_asked = True
-
-    def _use_gpus(self) -> Any:
-        faults = self.node.faults
-        lines = faults.kernel_log_of_a_test()
-        if lines:
-            kernel.log(self.node.disk, lines)
-        return faults
-
     def _systemctl(self, arguments: list[str], stdin: str) -> Completed:
+        if arguments[-1] == "reboot":
+            if self.node.machine.inhibitor:
+                return Completed(1, "", "Call to Reboot failed: Access denied due to active block inhibitor")
+            self.node.before_action("reboot", "")
+            self.node.reboot_asked = True
+        elif arguments[0] == "kill":
+            self.node.disk.remove(f"{TRANSIENT_UNITS}/{arguments[-1]}")
         stopped = arguments == ["is-active", "nvidia-fabricmanager"] and not self.fabric.running
         return Completed(3, "failed\n") if stopped else Completed(0)
 
+    def _systemd_run(self, arguments: list[str], stdin: str) -> Completed:
+        unit = next(each.removeprefix("--unit=") for each in arguments if each.startswith("--unit="))
+        self.node.disk.write(f"{TRANSIENT_UNITS}/{unit}", arguments[-1])
+        return Completed(0)
+
+    def _systemd_inhibit(self, arguments: list[str], stdin: str) -> Completed:
+        who = self.node.machine.inhibitor
+        return Completed(0, f"{who} 0 root 812 {who} shutdown Work in progress block\n" if who else "")
+
     def _dma_check(self, arguments: list[str], stdin: str) -> Completed:
         """A site's own check, for `p2p_verify_command`: far quicker than torch."""
-        faults = self._use_gpus()
-        broken = any(faults.copy_fault(*pair) for pair in permutations(faults.gpus, 2))
+        broken = self.node.faults_of_a_check().copies_fail
         return Completed(int(broken), f"peer DMA {'corrupt' if broken else 'intact'}\n")
 
     def _shell(self, arguments: list[str], stdin: str) -> Completed:

@@ -75,7 +75,7 @@ def verify(request, snapshot, idle, record):
             **result.model_dump(include=RECORDED),
         }
         print(result.summary)
-        assert not probe().jobs(), "the verifier left a process on the GPUs"
+        assert not probe().cuda_processes, "the verifier left a process on the GPUs"
         return result
 
     return run

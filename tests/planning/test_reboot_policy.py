@@ -85,4 +85,5 @@ def test_no_setting_allows_a_reboot_under_a_job(settings, gpu, instances, vms):
 def test_a_reboot_takes_consent_and_a_node_that_may_go_down(settings, role, encrypted):
     snapshot = node(boot={"needs_passphrase": ["cryptroot"] if encrypted else []})
     ours = left_to_user(snapshot, settings, role) is None
-    assert ours == (settings.reboot and not role and not encrypted)
+    chain_unknown_but_accepted = settings.allow_no_fallback
+    assert ours == (settings.reboot and not role and not encrypted and chain_unknown_but_accepted)

@@ -3,27 +3,41 @@
 from __future__ import annotations
 
 import re
+import signal
 import struct
 from typing import Any, Iterable, Iterator
 
+from ..disruption import is_job
 from ..system import System
 
 VM_PROGRAMS = re.compile(
     r"qemu-system|qemu-kvm|kvm$|cloud-hyperviso|firecracker|VBoxHeadless|VirtualBoxVM|vmware-vmx"
 )
+UVM_DEVICE = re.compile(r".*/dev/nvidia-uvm( \(deleted\))?")
 UTMP_RECORD, USER_PROCESS = 384, 7
 
 
 def read(system: System) -> dict[str, Any]:
     programs = list(_processes(system))
     schedulers = ["slurm"] if any(program == "slurmd" for _, program in programs) else []
-    return {"running_vms": _running_vms(system, programs), "schedulers": schedulers}
+    return {
+        "running_vms": _running_vms(system, programs),
+        "cuda_processes": _cuda_processes(system, programs),
+        "mig_instances": len(system.glob("/proc/driver/nvidia/capabilities/gpu*/mig/gi*")),
+        "schedulers": schedulers,
+    }
 
 
 def describe_process(system: System, pid: int) -> dict[str, Any]:
     info = system.stat(f"/proc/{pid}")
     account = system.account(info.st_uid) if info else None
-    return {"pid": pid, "name": system.value(f"/proc/{pid}/comm"), "user": account.name if account else None}
+    pending = re.findall(r"(?m)^(?:Sig|Shd)Pnd:\s*([0-9a-f]+)$", system.text(f"/proc/{pid}/status") or "")
+    return {
+        "pid": pid,
+        "name": system.value(f"/proc/{pid}/comm"),
+        "user": account.name if account else None,
+        "killed": any(int(mask, 16) >> (signal.SIGKILL - 1) & 1 for mask in pending),
+    }
 
 
 def _running_vms(system: System, programs: Iterable[tuple[str, str]]) -> list[str]:
@@ -48,12 +62,17 @@ def _processes(system: System) -> Iterator[tuple[str, str]]:
 
 
 def has_job(system: System) -> bool:
-    """Whether a CUDA process runs. Each holds this device open, so NVML need not work."""
-    return any(
-        system.readlink(f"/proc/{pid}/fd/{descriptor}") == "/dev/nvidia-uvm"
-        for pid, _ in _processes(system)
-        for descriptor in system.listdir(f"/proc/{pid}/fd")
-    )
+    return any(map(is_job, _cuda_processes(system, _processes(system))))
+
+
+def _cuda_processes(system: System, programs: Iterable[tuple[str, str]]) -> list[dict[str, Any]]:
+    """Each CUDA process holds the UVM device open, so NVML need not work."""
+
+    def holds_device(pid: str) -> bool:
+        files = (system.readlink(f"/proc/{pid}/fd/{name}") for name in system.listdir(f"/proc/{pid}/fd"))
+        return any(UVM_DEVICE.fullmatch(file or "") for file in files)
+
+    return [describe_process(system, int(pid)) for pid, _ in programs if holds_device(pid)]
 
 
 def _has_login(system: System) -> bool:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import hashlib
+import json
 import re
-from typing import Any
+from typing import Any, Mapping
 
 from ..system import System
+from . import firmware
 
 FILES = (
     "/etc/default/grub",
@@ -50,6 +53,9 @@ TOOLS = (
     "systemctl",
     "transactional-update",
 )
+# What became of a trial boot. Its guard writes that, for a controller that was not there to see it.
+TRIAL_RECORD = "/etc/remediate/trial"
+STAGED, CAME_UP, CUT_OFF = "staged\n", "came up\n", "cut off\n"
 MARKS = ("/run/ostree-booted",)
 LOADER_VARIABLES = (
     "LoaderInfo",
@@ -60,7 +66,7 @@ LOADER_VARIABLES = (
     "StubInfo",
 )
 LOADER_GUID = "4a67b082-0a4c-41cf-b6c7-440b29bb8c4f"
-SECURE_BOOT = "/sys/firmware/efi/efivars/SecureBoot-8be4df61-93ca-11d2-aa0d-00e098032b8c"
+SECURE_BOOT = firmware.VARIABLE.format("SecureBoot")
 
 # The settings are shell, so only a shell can tell their values. This reads them as the generator does.
 READ_GRUB_SETTINGS = r"""
@@ -70,31 +76,50 @@ printf '\0%s\0%s\0' "$GRUB_CMDLINE_LINUX" "$GRUB_CMDLINE_LINUX_DEFAULT"
 """
 
 
-def read(system: System) -> dict[str, Any]:
+def read_choice(system: System) -> dict[str, Any]:
+    """Read all that decides what boots next. It runs no tool, so it is quick."""
     variables = _loader_variables(system)
-    has_systemd_boot = variables.get("LoaderInfo", "").startswith("systemd-boot")
-    patterns = list(SYSTEMD_BOOT_FILES) if has_systemd_boot else []
+    patterns = list(SYSTEMD_BOOT_FILES) if _has_systemd_boot(variables) else []
     patterns += GRUB2_FILES if system.exists("/boot/grub2") else ()
     patterns = [*FILES, *patterns, *(ENTRY_SETTINGS if patterns else ())]
     files = {path: system.text(path) for pattern in patterns for path in system.glob(pattern)}
     if system.uid != 0 and system.exists("/boot/grub2") and not system.listdir("/boot/grub2"):
         files["/boot/grub2"] = None
-    mounts = _mounts(system)
-    boot: dict[str, Any] = {
+    return {
         "files": {path: text for path, text in files.items() if text is not None},
         "unreadable": [path for path, text in files.items() if text is None],
+        "kernels": [path[len("/boot/vmlinuz-") :] for path in system.glob("/boot/vmlinuz-*")],
+        "loader_variables": variables,
+        "firmware_starts": firmware.other_system(system),
+    }
+
+
+def digest(boot: Mapping[str, Any]) -> str:
+    choice = [boot[key] for key in ("files", "unreadable", "kernels", "loader_variables", "firmware_starts")]
+    return hashlib.sha256(json.dumps(choice, sort_keys=True).encode()).hexdigest()
+
+
+def _has_systemd_boot(variables: dict[str, str]) -> bool:
+    return variables.get("LoaderInfo", "").startswith("systemd-boot")
+
+
+def read(system: System) -> dict[str, Any]:
+    choice = read_choice(system)
+    files = [*choice["files"], *choice["unreadable"]]
+    mounts = _mounts(system)
+    boot: dict[str, Any] = {
+        **choice,
         "tools": [tool for tool in TOOLS if system.which(tool)],
         "marks": [path for path in MARKS if system.exists(path)],
-        "kernels": [path[len("/boot/vmlinuz-") :] for path in system.glob("/boot/vmlinuz-*")],
         "uefi": system.exists("/sys/firmware/efi"),
         "secure_boot": (system.text(SECURE_BOOT) or "")[4:] == "\x01",
-        "loader_variables": variables,
         "systemd": system.exists("/run/systemd/system"),
         "mounts": mounts,
         "needs_passphrase": _needs_passphrase(system),
+        "trial_record": system.text(TRIAL_RECORD),
         "clock": system.value("/sys/class/rtc/rtc0/since_epoch"),
     }
-    if has_systemd_boot:
+    if _has_systemd_boot(choice["loader_variables"]):
         boot.update(_systemd_boot_menu(system, boot["files"]))
         if "BOOT_IMAGE=" not in (system.text("/proc/cmdline") or ""):
             return {"boot": boot}  # GRUB had no part in this boot, and asking its tools is slow

@@ -21,15 +21,21 @@ LIBRARY_FOLDERS = (
 def read(system: System, snapshot: dict[str, Any], nvml_seconds: float) -> dict[str, Any]:
     banner = system.text("/proc/driver/nvidia/version") or ""
     has_hardware = any(device["id"].startswith("10de:") for device in snapshot.get("devices", []))
-    nvml = system.nvml(nvml_seconds)
+    nvml = read_nvml(system, nvml_seconds)
     if nvml["state"] != "ok":
         snapshot["unknown"]["nvml"] = nvml["error"]
-    for gpu in nvml["gpus"]:
-        gpu["processes"] = [describe_process(system, pid) for pid in gpu.get("pids") or []]
     driver: dict[str, Any] = {"loaded": _version(banner), "open_modules": "Open Kernel Module" in banner}
     if banner or has_hardware:
         driver.update(_installation(system))
     return {"driver": driver, "nvml": nvml}
+
+
+def read_nvml(system: System, seconds: float) -> dict[str, Any]:
+    nvml = system.nvml(seconds)
+    for gpu in nvml["gpus"]:
+        gpu["processes"] = [describe_process(system, pid) for pid in gpu.get("pids") or []]
+        gpu["processes_known"] = gpu.get("pids") is not None
+    return nvml
 
 
 def _version(text: str) -> str | None:

@@ -6,13 +6,11 @@ import posixpath
 from typing import Any, NamedTuple
 
 from ..errors import AgentError
-from ..process import Account
+from ..process import NOBODY, Account
 from ..protocol import InterpreterRequest
 from ..system import System
-from . import installations, ownership
+from . import installations, ownership, privilege
 from .installations import Installation
-
-NOBODY = 65534
 
 
 class Interpreter(NamedTuple):
@@ -22,6 +20,12 @@ class Interpreter(NamedTuple):
     env: dict[str, str]
     warnings: list[str]
     installation: Installation | None
+    guarded: bool  # it runs as root, and so may load only root's code
+
+    def command(self, program: str) -> list[str]:
+        if self.guarded:
+            return [*self.argv, "-E", "-S", "-c", privilege.LOAD_ONLY_ROOTS_CODE + program]
+        return [*self.argv, "-c", program]
 
 
 def find_interpreter(system: System, request: InterpreterRequest) -> dict[str, Any] | None:
@@ -65,7 +69,9 @@ def choose(
         argv = [found.python]
 
     wanted = named if named and named.uid else (found and found.owner) or myself
-    account = wanted if wanted.uid or trusted else _in_place_of_root(system, argv, cwd) or wanted
+    account, files = wanted, _files_named(system, argv, cwd)
+    if not wanted.uid and not trusted:
+        account = _modifier(system, argv, files) or named or _least_privileged(system, argv, files)
     warnings = []
     if named and named.uid != account.uid:
         reason = "an ordinary user can modify it"
@@ -74,7 +80,8 @@ def choose(
         found = _installed_for(system, argv[0], account)
     # sudo may keep the login's HOME, from which Python would load that user's packages as root.
     env = {} if account.uid else {"HOME": account.home} if _home_is_foreign(system) else {}
-    return Interpreter(argv, account, cwd, env, warnings, found)
+    guarded = not account.uid and not trusted and not privilege.is_container_engine(argv)
+    return Interpreter(argv, account, cwd, env, warnings, found, guarded)
 
 
 def _named_account(system: System, user: str | None) -> Account | None:
@@ -121,11 +128,27 @@ def _installed_for(system: System, python: str, account: Account) -> Installatio
     return found[0] if found else None
 
 
-def _in_place_of_root(system: System, argv: list[str], cwd: str) -> Account | None:
+def _files_named(system: System, argv: list[str], cwd: str) -> list[str]:
+    """Find the files that a launcher's words and PYTHONPATH name, those in `NAME=a:b` included."""
     search_path = system.environment().get("PYTHONPATH")
+    values = (value for word in argv[1:] if "=" in word for value in word.partition("=")[2].split(":"))
     # An empty entry of PYTHONPATH stands for the working directory.
-    named = [*filter(None, argv[1:]), *(search_path.split(":") if search_path else ())]
-    files = [path for path in (posixpath.join(cwd, name) for name in named) if system.exists(path)]
+    named = [*filter(None, [*argv[1:], *values]), *(search_path.split(":") if search_path else ())]
+    return [path for path in (posixpath.join(cwd, name) for name in named) if system.exists(path)]
+
+
+def _least_privileged(system: System, argv: list[str], files: list[str]) -> Account:
+    prefix = posixpath.dirname(posixpath.dirname(argv[0]))
+    torch = system.glob(f"{prefix}/lib*/python3*/*-packages/torch/version.py")
+    group = privilege.gpu_group(system)
+    if group == 0 or privilege.needs_root(system, argv, [argv[0], *files, *torch]):
+        return _account(system, 0)
+    nobody = _account(system, NOBODY)
+    return nobody._replace(gid=group or nobody.gid)
+
+
+def _modifier(system: System, argv: list[str], files: list[str]) -> Account | None:
+    """Find a user who is known to control the interpreter. It runs as them, who can read their own files."""
     pythons = [path for path in files if posixpath.basename(path).startswith("python")]
     for python in (argv[0], *pythons):
         is_python = len(argv) == 1 or posixpath.basename(python).startswith("python")

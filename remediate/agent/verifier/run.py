@@ -75,7 +75,7 @@ def _verify_with_torch(
     }
     try:
         child = system.spawn(
-            [*chosen.argv, "-c", bundle.BOOTSTRAP],
+            chosen.command(bundle.BOOTSTRAP),
             chosen.account,
             {**chosen.env, **env},
             bundle.program(events.WORKER_ENTRY, job),

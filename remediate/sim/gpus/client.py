@@ -58,9 +58,9 @@ _server: _Server | None = None
 class Worker:
     """Answers as `remediate.agent.process.Child` does, but on modelled time: it ignores deadlines."""
 
-    def __init__(self, line: socket.socket, server: _Server) -> None:
+    def __init__(self, line: socket.socket, server: _Server, unkillable: bool) -> None:
         line.settimeout(PATIENCE_SECONDS)
-        self._line, self._server = line, server
+        self._line, self._server, self._unkillable = line, server, unkillable
         self._stream = line.makefile("rb")
 
     @property
@@ -86,10 +86,10 @@ class Worker:
         """Close the worker's line, which ends it and its children."""
         self._stream.close()
         self._line.close()
-        return True
+        return not self._unkillable
 
 
-def start_worker(stdin: str, env: dict[str, str], rig: Rig) -> Worker:
+def start_worker(stdin: str, env: dict[str, str], rig: Rig, unkillable: bool = False) -> Worker:
     """Stand in for `PYTHON -c BOOTSTRAP` fed with the worker's program."""
     global _server
     server = _server
@@ -103,4 +103,4 @@ def start_worker(stdin: str, env: dict[str, str], rig: Rig) -> Worker:
     with theirs:
         socket.send_fds(server.control, [b"w"], [theirs.fileno()])
     ours.sendall(pickle.dumps((job, {**settings, **job["env"]}, rig)))
-    return Worker(ours, server)
+    return Worker(ours, server, unkillable)

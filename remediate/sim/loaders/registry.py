@@ -6,8 +6,9 @@ from remediate.sim.loaders.grub import DebianGrub
 from remediate.sim.loaders.kernelstub import Kernelstub
 from remediate.sim.loaders.proxmox import Proxmox, ProxmoxToolGrub, ProxmoxToolSystemdBoot
 from remediate.sim.loaders.systemd_boot import SystemdBoot
+from remediate.sim.machine import LoaderName
 
-LOADERS: dict[str, type[Loader]] = {
+LOADERS: dict[LoaderName, type[Loader]] = {
     "grub": DebianGrub,
     "bls": Bls,
     "bls-kernelopts": BlsKernelopts,

@@ -82,14 +82,14 @@ def test_no_torch_is_unverified_with_a_next_step(node):
 def test_the_systems_own_torch_is_found_without_reading_homes(node):
     node.install("/usr", library="python3/dist-packages", name="python3")
     node.install("/home/bob/venv")
-    expected = {"argv": ["/usr/bin/python3"], "user": "root", "torch_version": "2.4.0", "cuda": "12.4"}
+    expected = {"argv": ["/usr/bin/python3"], "user": "nobody", "torch_version": "2.4.0", "cuda": "12.4"}
     assert (find_interpreter(node, {}), node.homes_read) == (expected, [])
 
 
 @pytest.mark.parametrize("prefix", ["/opt/conda", "/opt/conda/envs/train", "/opt/app/.venv", "/srv/ml/venv"])
 def test_shared_environments_are_found(node, prefix):
     node.install(prefix)
-    assert node.chosen() == (f"{prefix}/bin/python", "root")
+    assert node.chosen() == (f"{prefix}/bin/python", "nobody")
 
 
 @pytest.mark.parametrize("prefix", [".venv", "my work/.venv", "miniconda3/envs/train", ".conda/envs/a"])
@@ -181,7 +181,30 @@ def test_an_editable_install_from_a_home_counts(node):
 def test_a_folder_open_to_many_runs_as_nobody(node, mode, user):
     node.install("/opt/venv")
     os.chmod(node.locate("/opt"), mode)
-    assert node.chosen()[1] == user
+    assert node.chosen(user="root")[1] == user
+
+
+def test_root_runs_only_what_no_other_account_could(node):
+    node.install("/opt/venv")
+    assert not choose(node, None, None).guarded
+    os.chmod(node.locate("/opt"), 0o700)
+    chosen = choose(node, None, None)
+    assert (chosen.account, chosen.guarded) == (ROOT, True)
+
+
+def test_gpus_that_belong_to_a_group_are_reached_through_it(node):
+    node.install("/opt/venv")
+    node.put("/dev/nvidiactl", mode=0o660)
+    assert choose(node, None, None).account == NOBODY._replace(gid=100)
+
+
+def test_root_creates_the_device_files_where_nothing_else_can(node):
+    node.install("/opt/venv")
+    node.put("/proc/driver/nvidia/version")
+    node.which = lambda name: None
+    assert node.chosen()[1] == "root"
+    node.which = lambda name: f"/usr/bin/{name}"
+    assert node.chosen()[1] == "nobody"
 
 
 def test_a_launcher_runs_as_the_owner_of_its_image(node):

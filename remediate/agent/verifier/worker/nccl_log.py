@@ -37,6 +37,11 @@ class NcclLog:
         self._text = ""
 
     @property
+    def started(self) -> bool:
+        """Until then NCCL loads its kernels, silently and for up to minutes, and has moved no data."""
+        return "Init START" in self._text or self.connected
+
+    @property
     def connected(self) -> bool:
         return "Init COMPLETE" in self._text or bool(self.transports)
 

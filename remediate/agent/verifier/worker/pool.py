@@ -27,7 +27,7 @@ LAST_EXIT_SECONDS = 3.0
 
 
 class Stopped(Exception):
-    """A call got no proper reply. `how` is hang, crash, error, or late when time for more checks ran out."""
+    """A call got no proper reply. `how` is hang, crash, error, slow-start, or late when our time ran out."""
 
     def __init__(self, how: str, text: str, under_way: bool = False) -> None:
         super().__init__(text)
@@ -115,8 +115,11 @@ class Pool:
                 continue
             self._channel.send("waiting")
             limit = self._stall_seconds * (CONNECTING_STALLS if connecting else 1)
-            limit = self._startup_seconds if starting else limit
+            loading = nccl and not all(process.log.started for process in calls)
+            limit = self._startup_seconds if starting or loading else limit
             if now - progressed >= limit and not (connecting and self._cutoff < math.inf):
+                if loading:
+                    raise Stopped("slow-start", f"NCCL did not start within {limit:g} s")
                 when = " while NCCL started" if connecting else ""
                 raise Stopped("hang", f"no progress for {limit:g} s{when}")
             if now >= self._cutoff:

@@ -111,6 +111,8 @@ class Runner:
             cause = obstacles.obstacle_in(stop.text, stop.under_way) if stop.how == "error" else None
             if stop.how == "crash" and obstacles.named_cause(stop.text) == "shm":
                 cause = "shm"  # a full /dev/shm ends in SIGBUS
+            if stop.how == "slow-start":
+                cause = "check-not-run"
             if cause:
                 self._report(Obstacle(cause, stop.text, task.resembles))
             status = "untested" if cause or stop.how == "late" else "hang" if stop.how == "hang" else "crash"

@@ -1,0 +1,86 @@
+"""What a reboot would destroy. Pure: the controller asks beforehand, and the agent again as it reboots."""
+
+from __future__ import annotations
+
+from typing import Any, Mapping, NamedTuple, TypedDict
+
+from .causes import Cause
+
+# The parts of a probe that these rules read.
+TOPICS = {"nvml", "cuda_processes", "running_vms", "mig_instances", "unknown"}
+# Desktops and monitoring daemons hold compute contexts too. Names are cut at 15 characters.
+NOT_JOBS = (
+    "Xorg",
+    "Xwayland",
+    "gnome-",
+    "kwin_",
+    "nv-hostengine",
+    "dcgm-exporter",
+    "nvidia-persiste",
+    "nv-fabricmanage",
+    "nvidia-imex",
+    "gpud",
+)
+JOBS_NAMED = 3
+
+
+class Consent(TypedDict):
+    vms: bool
+    mig: bool
+
+
+class Loss(NamedTuple):
+    cause: Cause
+    evidence: str
+    next_step: str
+
+
+def loss_by_reboot(state: Mapping[str, Any], consent: Consent) -> Loss | None:
+    if state["running_vms"] and not consent["vms"]:
+        return Loss(
+            "running-vms",
+            f"a reboot would stop these VMs: {', '.join(state['running_vms'])}",
+            "Stop or migrate them, or set p2p_reboot_with_vms=true.",
+        )
+    in_nvml = sum(gpu.get("mig_instances") or 0 for gpu in state["nvml"]["gpus"])
+    instances = max(in_nvml, state["mig_instances"])
+    if instances and not consent["mig"]:
+        return Loss(
+            "mig",
+            f"a reboot would delete {instances} MIG instances",
+            "Set p2p_reboot_with_mig=true if something creates them at boot.",
+        )
+    return jobs_on(state, None)
+
+
+def jobs_on(state: Mapping[str, Any], addresses: list[str] | None) -> Loss | None:
+    """Name the jobs on these GPUs, or with None on the whole node."""
+    if "activity" in state["unknown"]:
+        evidence = f"the node's processes cannot be read, so it may be in use: {state['unknown']['activity']}"
+        return Loss("busy", evidence, "Correct that, then run this again.")
+    gpus = [gpu for gpu in state["nvml"]["gpus"] if addresses is None or gpu["address"] in addresses]
+    found = [(process, f"on {gpu['address']}") for gpu in gpus for process in gpu["processes"]]
+    # Only NVML tells which GPU a process is on. Without it, any of them may be.
+    if addresses is None or state["nvml"]["state"] != "ok" or not all(gpu["processes_known"] for gpu in gpus):
+        placed = {process["pid"] for process, _ in found}
+        found += [
+            (each, "holds /dev/nvidia-uvm") for each in state["cuda_processes"] if each["pid"] not in placed
+        ]
+    jobs = [f"{_describe(process)} {place}" for process, place in found if is_job(process)]
+    if not jobs:
+        return None
+    more = f" and {len(jobs) - JOBS_NAMED} more" if len(jobs) > JOBS_NAMED else ""
+    return Loss(
+        "busy",
+        f"the GPUs are in use: {', '.join(jobs[:JOBS_NAMED])}{more}",
+        "Run this again when the job has ended, or let it drain the node (p2p_drain).",
+    )
+
+
+def is_job(process: Mapping[str, Any]) -> bool:
+    """A killed process that the driver will not let go, such as our own worker, has no work to lose."""
+    return not process["killed"] and not (process["name"] or "").startswith(NOT_JOBS)
+
+
+def _describe(process: Mapping[str, Any]) -> str:
+    return f"{process['name'] or 'a process'} (pid {process['pid']}, {process['user'] or 'unknown user'})"

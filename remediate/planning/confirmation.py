@@ -1,0 +1,47 @@
+"""How much a measurement proves: one pass is no proof, and unknown is neither a pass nor a failure. Pure."""
+
+from collections.abc import Sequence
+
+from remediate.model import Attempt, Finding, Snapshot, Verification
+
+IN_A_ROW = 3
+ADVICE = (
+    "No trial can be judged on such a node. Check the GPUs' power cables, risers and seating, and any "
+    "p2p_verify_command. A fix can still be declared, as with p2p_iommu=passthrough."
+)
+
+
+def needs_repeating(results: Sequence[Verification]) -> bool:
+    """Whether these measurements of one state are too few to act on. Wedged GPUs can only fail again."""
+    agree = len({each.result for each in results}) == 1 and results[-1].result != "unverified"
+    return agree and len(results) < IN_A_ROW and not results[-1].wedged
+
+
+def intermittent(results: Sequence[Verification]) -> Verification | None:
+    """Sum up measurements of one state that both passed and failed."""
+    failures = [each for each in results if each.result == "fail"]
+    if not failures or not any(each.result == "pass" for each in results):
+        return None
+    story = ", ".join(each.result for each in results)
+    summary = f"it both passes and fails with nothing changed ({story}): {failures[-1].summary}"
+    return failures[-1].model_copy(update={"summary": summary, "cause": "intermittent", "next_step": ADVICE})
+
+
+def passed_before(fixes: Sequence[str], attempts: Sequence[Attempt]) -> bool:
+    return any(set(each.fixes) == set(fixes) and each.verdict == "pass" for each in attempts)
+
+
+def intermittence(attempts: Sequence[Attempt]) -> Finding | None:
+    found = next((each for each in attempts if each.verdict == "intermittent"), None)
+    return Finding.fault("intermittent", found.detail, ADVICE) if found else None
+
+
+def has_failed_before(snapshot: Snapshot) -> bool:
+    """Whether a repair gave up on this node, so that a single pass may be luck."""
+    return snapshot.journal.exhausted is not None
+
+
+def settles(fixes: Sequence[str], conclusive: bool, snapshot: Snapshot) -> bool:
+    """Whether a trial that broke rules its fixes out. What may have been chance has to happen twice."""
+    earlier = snapshot.journal.exhausted.attempts if snapshot.journal.exhausted else ()
+    return conclusive or any(set(each.fixes) == set(fixes) and each.verdict == "broken" for each in earlier)

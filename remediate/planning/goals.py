@@ -1,0 +1,33 @@
+"""The goal of each operation, from the settings."""
+
+from remediate.fixes import declared
+from remediate.model import Settings
+from remediate.planning.plan import Goal
+
+
+def repaired(settings: Settings) -> Goal:
+    return Goal("repaired", declared.all_of(settings), declared.LADDER)
+
+
+def kernel_args(settings: Settings) -> Goal:
+    return Goal("kernel_args", declared.kernel_args(settings))
+
+
+def acs(settings: Settings) -> Goal:
+    return Goal("acs", declared.acs(settings), declared.acs_ladder())
+
+
+def nccl_profile(settings: Settings) -> Goal:
+    ladder = declared.nccl_ladder(settings)
+    return Goal("nccl_profile", declared.nccl(settings), ladder, rule_out_reboot=False)
+
+
+def driver_pinned(settings: Settings) -> Goal:
+    return Goal("driver_pinned", declared.driver(settings))
+
+
+def verifier_installed(settings: Settings) -> Goal:
+    return Goal("verifier_installed", declared.verifier(settings))
+
+
+ALL = (repaired, kernel_args, acs, nccl_profile, driver_pinned, verifier_installed)

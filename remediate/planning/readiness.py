@@ -1,0 +1,39 @@
+"""Whether a pass will outlast the next boot. Pure."""
+
+from remediate.boot import guard
+from remediate.boot.chains import next_boot
+from remediate.model import Args, BootArguments, Finding, Snapshot, cmdline, iommu_arguments
+
+P2P_KEYS = (
+    "iommu",
+    "iommu.passthrough",
+    "amd_iommu",
+    "intel_iommu",
+    "pcie_acs_override",
+    "nvidia.NVreg_RegistryDwords",
+)
+
+
+def lost_at_next_boot(snapshot: Snapshot) -> Finding | None:
+    """Say why what passes in this boot may fail in the next, if so."""
+    if snapshot.in_trial_of_repair:
+        evidence = "it passes in a trial boot, which is not permanent yet"
+        return Finding.fault("repair-unfinished", evidence, "Run the deploy that began the repair again.")
+    entry = next_boot(snapshot)
+    if entry is None:
+        return None
+    edit = BootArguments.between(_bearing_on_p2p(guard.without_guard(snapshot)), _bearing_on_p2p(entry.args))
+    if not edit.remove and (not edit.add or iommu_arguments.asks_for_passthrough(entry.args)):
+        return None
+    return Finding.fault(
+        "next-boot",
+        f"it passes, but its next boot changes arguments that peer-to-peer depends on: {edit.describe()}",
+        "Reboot it and run deploy/fix_p2p.py, or make this boot's arguments permanent.",
+    )
+
+
+def _bearing_on_p2p(args: Args) -> Args:
+    own = cmdline.for_kernel(args)
+    return tuple(
+        arg for arg in own if cmdline.key(arg) in P2P_KEYS or (arg.startswith("pci=") and "acs" in arg)
+    )

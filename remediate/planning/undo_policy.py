@@ -1,0 +1,52 @@
+"""What an undo would cost, and when it would break the node's VMs. Pure."""
+
+from collections.abc import Sequence
+
+from remediate.boot import guard
+from remediate.boot.chains import next_boot
+from remediate.model import Finding, JournalEntry, Settings, Snapshot, cmdline, iommu_arguments
+
+
+def harm_to_vms(snapshot: Snapshot, entries: Sequence[JournalEntry], settings: Settings) -> Finding | None:
+    claims = [f"{address} is {claim}" for address, claim in snapshot.passed_through().items()]
+    claims += ["p2p_virtualization is true"] if settings.virtualization is True else []
+    losses = [loss for entry in entries for loss in _losses(snapshot, entry, entries)]
+    if not claims or not losses or settings.rollback_with_vms:
+        return None
+    return Finding.fault(
+        "breaks-vms",
+        f"this undo would {losses[0]}, and {claims[0]}",
+        "Undo less with p2p_rollback_to, or set p2p_rollback_with_vms=true to go ahead anyway.",
+    )
+
+
+def costs(snapshot: Snapshot, entry: JournalEntry, entries: Sequence[JournalEntry]) -> list[str]:
+    """Say what undoing `entry` costs, as one of `entries`."""
+    said = [f"This would {loss}." for loss in _losses(snapshot, entry, entries)]
+    if entry.cured:
+        said.append(f"The fault that this cured returns: {entry.cured}")
+    elif entry.cured is None and entry.was_kept and entry.fix != "baseline":
+        said.append("Any fault that this cured returns.")
+    return said
+
+
+def needs_reboot(snapshot: Snapshot, undone: Sequence[JournalEntry]) -> bool:
+    """Whether a node still runs with what was undone. It does not if its next boot is the same as this."""
+    coming = next_boot(snapshot)
+    if coming is None or not undone or any(entry.needs_boot and not entry.arguments for entry in undone):
+        return True
+    return guard.ordinary(coming.args) != guard.without_guard(snapshot)
+
+
+def _losses(snapshot: Snapshot, entry: JournalEntry, entries: Sequence[JournalEntry]) -> list[str]:
+    staying = [other for other in snapshot.journal.in_state("kept") if other not in entries]
+    kept = {*entry.arguments_before, *(arg for other in staying for arg in other.arguments.add)}
+    leaving = [arg for arg in entry.arguments.add if arg not in kept]
+    losses = []
+    restores_off = any(map(iommu_arguments.switches_off, entry.arguments.remove))
+    switched_on = any("on" in value.split(",") for value in cmdline.values(leaving, "intel_iommu"))
+    if restores_off or (switched_on and not entry.iommu_was_on):
+        losses.append("turn the IOMMU off")
+    if cmdline.values(leaving, "pcie_acs_override"):
+        losses.append("merge the IOMMU groups that pcie_acs_override split")
+    return losses
