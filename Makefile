@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 PYTEST = .venv/bin/python -m pytest
 
-.PHONY: install demo lint test test-vm test-vm-slow test-cuda test-system test-gpu benchmarks
+.PHONY: install demo lint test test-harm test-vm test-vm-slow test-cuda test-system test-gpu benchmarks
 
 install: .venv/installed
 
@@ -33,6 +33,9 @@ lint: install
 
 test: install
 	$(PYTEST) --numprocesses auto --dist worksteal
+
+test-harm: install
+	.venv/bin/python -m tests.harm.search 2000
 
 test-vm: install
 	$(PYTEST) -m 'vm and not vm_slow' --durations 0

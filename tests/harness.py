@@ -43,9 +43,10 @@ def reach(session, goal):
     return finish(session, "verify")
 
 
-def finish(session, mode):
+def finish(session, mode, verify=True):
     with session.catch_errors():
-        converge.verify_at_end(session)
+        if verify:
+            converge.verify_at_end(session)
     report = node_report(session, mode, dry=False)
     assert "internal-error" not in causes(report), report.findings
     return report

@@ -29,7 +29,7 @@ def main(orders: Orders) -> None:
 
 def watch(system: System, orders: Orders) -> str:
     """Wait, reboot the node if it is cut off, and say what was decided."""
-    disarmed, recorded = not orders["disarm"], False
+    disarmed, recorded = not orders["disarm"], system.text(TRIAL_RECORD) == CAME_UP
     waited = 0
     # Both writes are retried, as /boot may not be mounted yet, nor the root filesystem writable.
     while True:

@@ -22,6 +22,7 @@ SAFE_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 READ_LIMIT = 16 << 20
 CONTAINER_MARKS = ("/.dockerenv", "/run/.containerenv", "/run/systemd/container", "/.singularity.d")
 LINK_LIMIT = 40
+LOCK_ATTEMPTS = 100
 NOT_FOUND = 127
 
 
@@ -244,7 +245,7 @@ class System:
         # Whoever can open a file can lock it, so this one is for root alone.
         descriptor = os.open(self.locate(f"{folder}/lock"), os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600)
         try:
-            for _ in range(100):
+            for _ in range(LOCK_ATTEMPTS):
                 with contextlib.suppress(BlockingIOError):
                     fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
                     break

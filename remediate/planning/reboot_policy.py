@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 
 from remediate.agent import disruption
+from remediate.boot import other_grub
+from remediate.boot.base import Entry
 from remediate.boot.chains import chain_of
 from remediate.model import Args, Attempt, Finding, Refused, Settings, Snapshot, cmdline
 from remediate.planning.progress import Progress
@@ -66,20 +68,27 @@ def _may_not_return(snapshot: Snapshot, settings: Settings) -> str | None:
     if snapshot.boot.firmware_starts:
         return f"the firmware would start {snapshot.boot.firmware_starts}, not this boot's entry"
     try:
-        chain = chain_of(snapshot)
-    except Refused as refusal:
-        unknown = f"we cannot tell what it boots next: {refusal.finding.evidence}"
-        return None if settings.allow_no_fallback else f"{unknown} (p2p_allow_no_fallback=true accepts that)"
-    if chain.foreign_one_shot() is not None:
-        return "a reboot would use up someone else's one-shot boot entry"
-    try:
-        coming, current = _root(chain.next_boot().args), _root(snapshot.booted)
+        entry = _next_boot(snapshot)
     except Refused as refusal:
         return refusal.finding.evidence
+    if entry is None:
+        unknown = "we cannot tell what it boots next (p2p_allow_no_fallback=true accepts that)"
+        return None if settings.allow_no_fallback else unknown
+    coming, current = _root(entry.args), _root(snapshot.booted)
     # One filesystem may go by a label and by a UUID, so only names of one kind can be compared.
     if "=" in coming and coming != current and coming.partition("=")[0] == current.partition("=")[0]:
         return f"its default boot entry starts another system, with root={coming}"
     return None
+
+
+def _next_boot(snapshot: Snapshot) -> Entry | None:
+    try:
+        chain = chain_of(snapshot)
+    except Refused:
+        return other_grub.next_boot(snapshot)
+    if chain.foreign_one_shot() is not None:
+        raise Refused("foreign-one-shot", "a reboot would use up someone else's one-shot boot entry", BY_HAND)
+    return chain.next_boot()
 
 
 def _root(args: Args) -> str:

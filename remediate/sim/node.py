@@ -113,12 +113,10 @@ class SimNode(Computer):
                 self.reboot_asked = False
                 raise Restart
             raise Stranded("it has no network")
-        # The guard waits beside all else, so here its time does not count.
-        seconds_passed = self.seconds_passed
-        self.run_guard()
-        self.seconds_passed = seconds_passed
+        # The guard waits beside all else: its time does not count, and what befalls the agent spares it.
+        self.run_guard(on=Computer(self.disk, self.machine))
 
-    def run_guard(self) -> str | None:
+    def run_guard(self, on: Computer | None = None) -> str | None:
         """Run the guard's unit as systemd would in this boot. Waiting takes no time here."""
         wanted = [word.partition("=")[2] for word in self.booted if word.startswith("systemd.wants=")]
         unit = "".join(self.disk.read(f"/etc/systemd/system/{name}") or "" for name in wanted)
@@ -131,7 +129,7 @@ class SimNode(Computer):
         program = re.search(r"StringIO\((.*)\)", script or "")
         if not program:
             return None
-        return guard.watch(SimSystem(self), bundle.argument_of(ast.literal_eval(program.group(1))))
+        return guard.watch(SimSystem(on or self), bundle.argument_of(ast.literal_eval(program.group(1))))
 
     def reconnect(self) -> None:
         if self.reboot_asked:

@@ -15,7 +15,6 @@ import pytest
 from remediate.agent import journal, lease
 from remediate.boot.guard import ordinary
 from remediate.engine.agent_client import Unreachable
-from remediate.planning.progress import Progress
 from remediate.sim.disk import Disk
 from remediate.sim.loaders.base import ROOT_ARGUMENT
 from remediate.sim.node import SimNode
@@ -118,11 +117,6 @@ def assert_bootable(node, scratch):
     assert "remediate" not in second
 
 
-def is_reached(node):
-    progress = snapshot_of(node).journal.progress
-    return not progress or Progress.of(progress).candidate.reached
-
-
 def assert_settled(node):
     overview = snapshot_of(node).journal
     assert not overview.progress
@@ -161,12 +155,9 @@ def test_interruption(make_node, tmp_path, chain, deploy, interrupt):
         assert_bootable(node, tmp_path / "disks")
 
         if deploy == "repair":
-            # A trial that is gone before any controller saw it may have crashed, so the next rung follows.
-            unseen = interrupt is cut_power and "remediate.trial" in "".join(node.boots)
-            unseen = unseen and not is_reached(node)
             assert run().result == "pass"
             assert_settled(node)
-            assert rebooted(node) == [*words, "iommu=pt"] or unseen
+            assert rebooted(node) == [*words, "iommu=pt"]
         assert roll_back(node, "original").succeeded
         assert_settled(node)
         assert list(ordinary(node.booted)) == words

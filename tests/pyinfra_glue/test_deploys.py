@@ -35,6 +35,7 @@ def test_the_lab_is_planned_repaired_left_alone_and_rolled_back(tmp_path):
         "workstation-bad-driver": ["driver-p2p-off"],
     }
     assert {(node["result"], node["simulated"]) for node in first.nodes.values()} == {("pass", True)}
+    assert max(node["reboots"] for node in first.nodes.values()) == 2
     repaired = lab_files(tmp_path, skip=())
     assert repaired["healthy"] == everything["healthy"]
 

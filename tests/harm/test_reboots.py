@@ -1,0 +1,185 @@
+"""One way to reboot: it takes a reason, and the agent's last look."""
+
+import pytest
+
+from remediate.engine import reboot
+from remediate.sim import firmware
+from remediate.sim.catalogue import RTX_A6000
+from remediate.sim.firmware import LINUX, NETWORK, WINDOWS
+from remediate.sim.machine import Job
+from tests.boot.nodes import WITH_TRIAL
+from tests.harm import deploys
+from tests.harness import causes, declare, finding, fix, roll_back, session_for, snapshot_of
+from tests.lab import BROKEN, HEALTHY, Lab, named
+
+JOB = Job(pid=4242, name="train.py")
+
+
+class BeforeReboot(deploys.Line):
+    """Something happens after the controller's last probe."""
+
+    def exchange(self, program, timeout):
+        if '"action": "reboot"' in program.splitlines()[-1] and self.event:
+            self.event, event = None, self.event
+            event(self.node)
+        return self.node.exchange(program, timeout)
+
+
+def default_to_windows(node):
+    entry = "menuentry 'Windows' --id osprober-efi {\n\tchainloader /EFI/Microsoft/Boot/bootmgfw.efi\n}\n"
+    node.disk.write("/boot/grub/grub.cfg", entry + node.disk.read("/boot/grub/grub.cfg"))
+
+
+@pytest.mark.parametrize("may_reboot", [True, False])
+@pytest.mark.parametrize(
+    ("deploy", "settings"), [("pin_driver.py", {}), ("nccl_profile.py", {"nccl_env": {"NCCL_DEBUG": "WARN"}})]
+)
+def test_healthy_siblings_are_not_rebooted_for_a_change_that_needs_none(
+    tmp_path, deploy, settings, may_reboot
+):
+    lab = Lab(tmp_path, named("a", 3, HEALTHY))
+    run = lab.run(deploy, reboot=may_reboot, **settings)
+    assert (run.status, lab.reboots) == (0, [])
+
+
+def test_onboarding_healthy_nodes_reboots_none(tmp_path):
+    lab = Lab(tmp_path, named("a", 24, HEALTHY))
+    assert (lab.run("onboard.py", max_down=8).status, lab.reboots) == (0, [])
+
+
+def test_a_node_whose_journal_gives_no_reason_stays_up(make_node):
+    session = session_for(node := make_node())
+    with session.leased():
+        reboot.reboot(session)
+    node.reconnect()
+    assert node.boots == []
+
+
+@pytest.mark.parametrize("trouble", ["mismatch", "hang"])
+@pytest.mark.parametrize("deploy", [lambda node: declare(node, kernel_args="a=1"), roll_back, fix])
+def test_a_job_is_found_without_nvml(make_node, trouble, deploy):
+    node = make_node(BROKEN)
+    fix(node)
+    node.alter(jobs=(JOB,), nvml_trouble=trouble)
+    report = deploy(node)
+    assert (report.outcome, len(node.boots), node.machine.jobs) == ("skipped", 1, (JOB,))
+    assert "train.py (pid 4242" in finding(report, "busy").evidence
+
+
+def test_mig_instances_are_found_without_nvml(make_node):
+    node = make_node(HEALTHY, nvml_trouble="mismatch")
+    node.disk.write("/proc/driver/nvidia/capabilities/gpu0/mig/gi1/access", "")
+    assert "mig" in causes(declare(node, kernel_args="a=1"))
+    assert node.boots == []
+
+
+def test_processes_that_cannot_be_read_are_not_idle(make_node, monkeypatch):
+    monkeypatch.setattr("remediate.agent.probe.activity.read", lambda system: 1 / 0)
+    node = make_node(HEALTHY)
+    assert (declare(node, kernel_args="a=1").outcome, node.boots) == ("skipped", [])
+
+
+@pytest.mark.parametrize(
+    ("event", "evidence"),
+    [
+        (lambda node: node.alter(jobs=(JOB,)), "train.py"),
+        (lambda node: node.alter(jobs=(JOB,), nvml_trouble="hang"), "train.py"),
+        (lambda node: node.alter(running_vms=("guest",)), "guest"),
+        (lambda node: node.alter(slots=((RTX_A6000.model_copy(update={"mig_instances": 1}),),) * 2), "MIG"),
+        (default_to_windows, "Windows"),
+        (lambda node: firmware.set_boot_order(node.disk, [LINUX, WINDOWS], once=WINDOWS), "BootNext"),
+    ],
+)
+def test_the_agent_looks_again_as_it_reboots(make_node, event, evidence):
+    node = make_node(BROKEN)
+    report = deploys.run("fix_p2p", BeforeReboot(node, event=event))
+    assert (report.outcome, report.reboots, node.boots) == ("reboot-pending", 0, [])
+    assert any(evidence in each.evidence for each in report.findings)
+
+
+def test_a_harmless_change_to_the_boot_files_only_makes_us_look_again(make_node):
+    def clear_recordfail(node):
+        node.disk.write("/boot/grub/grubenv", "# GRUB Environment Block\nrecordfail=\n")
+
+    assert (
+        deploys.run("fix_p2p", BeforeReboot(make_node(BROKEN), event=clear_recordfail)).outcome == "repaired"
+    )
+
+
+def test_a_node_that_someone_returned_to_service_is_not_rebooted(make_world):
+    world = make_world()
+
+    def undrain_while_staging(kind, subject):
+        if "remediate.env" in subject:
+            world.drained_mark.unlink(missing_ok=True)
+
+    world.node.before_action = undrain_while_staging
+    report = fix(world.node, **world.drain_commands, drained_command=f"test -e {world.drained_mark}")
+    assert (report.outcome, world.node.boots) == ("reboot-pending", [])
+
+
+WAYS_TO_A_REBOOT = {
+    "a driver swap": (HEALTHY, lambda node: declare(node, driver="550")),
+    "a driver swap under another system's GRUB": (
+        HEALTHY.but(distribution=("rocky", "rhel", "9.4")),
+        lambda node: declare(node, driver="550"),
+    ),
+    "a plain reboot": (HEALTHY.but(stuck_until_reboot=True), fix),
+}
+
+
+@pytest.mark.parametrize("way", WAYS_TO_A_REBOOT)
+@pytest.mark.parametrize(
+    "prefer_windows", [default_to_windows, lambda node: firmware.set_boot_order(node.disk, [WINDOWS, LINUX])]
+)
+def test_a_reboot_into_another_system_is_left_to_the_user(make_node, way, prefer_windows):
+    machine, deploy = WAYS_TO_A_REBOOT[way]
+    prefer_windows(node := make_node(machine, translation_fault=None))
+    report = deploy(node)
+    assert (node.boots, node.stranded, report.succeeded) == ([], None, False)
+    assert any("Windows" in each.evidence for each in report.findings)
+
+
+def test_a_rollback_leaves_a_reboot_into_another_system_to_the_user(make_node):
+    fix(node := make_node(WITH_TRIAL["systemd-boot"]))
+    node.disk.write(node.disk.glob("/**/loader/loader.conf")[0], "default auto-windows\n")
+    assert (roll_back(node).outcome, len(node.boots)) == ("reboot-pending", 1)
+
+
+@pytest.mark.parametrize(
+    ("order", "once", "other"),
+    [
+        ([LINUX, WINDOWS], None, False),
+        ([NETWORK, LINUX, WINDOWS], None, False),
+        ([9, LINUX], None, False),
+        ([LINUX, WINDOWS], LINUX, False),
+        ([NETWORK, WINDOWS, LINUX], None, True),
+        ([WINDOWS], None, True),
+        ([LINUX], NETWORK, True),
+    ],
+)
+def test_what_the_firmware_starts_next(make_node, order, once, other):
+    firmware.set_boot_order((node := make_node()).disk, order, once)
+    assert bool(snapshot_of(node).boot.firmware_starts) == other
+
+
+def test_an_entry_for_a_removed_disk_is_passed_over(make_node):
+    firmware.set_boot_order((node := make_node()).disk, [WINDOWS, LINUX])
+    node.disk.write("/dev/disk/by-partuuid/another", "")
+    assert snapshot_of(node).boot.firmware_starts is None
+    node.disk.write(f"/dev/disk/by-partuuid/{firmware.ESP}", "")
+    assert "Windows Boot Manager" in snapshot_of(node).boot.firmware_starts
+
+
+def test_an_inhibited_reboot_is_pending_and_is_not_forced_later(make_world):
+    world = make_world(inhibitor="backup")
+    report = fix(world.node, **world.drain_commands)
+    assert (report.outcome, world.node.boots, world.drained) == ("reboot-pending", [], True)
+    assert "backup" in finding(report, "reboot-pending").evidence
+    assert world.node.disk.glob("/run/systemd/transient/*") == []
+    world.end_work()
+    assert (fix(world.node, **world.drain_commands).outcome, world.drained) == ("repaired", False)
+
+
+def test_no_reboot_is_spent_on_a_rung_that_the_kernels_log_calls_for(make_node):
+    assert fix(make_node("switch-server"), virtualization=False).reboots == 2
