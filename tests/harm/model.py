@@ -22,9 +22,11 @@ def one_of(topic):
     return st.runner().flatmap(lambda fleet: st.sampled_from(getattr(fleet.theme, topic)))
 
 
-EVENTS, DEPLOY = st.lists(one_of("events"), min_size=1, max_size=2), one_of("deploys")
+EVENTS, DEPLOY = st.lists(one_of("events"), max_size=3), one_of("deploys")
 SETTINGS = st.lists(one_of("settings"), max_size=3).map(lambda chosen: dict(ChainMap(*chosen)))
-MEANWHILE = st.tuples(st.integers(2, 40), one_of("events") | st.sampled_from(["kill", "second controller"]))
+MEANWHILE = st.tuples(
+    st.sampled_from(range(2, 30)), one_of("events") | st.sampled_from(["kill", "second controller"])
+)
 
 
 def allowed_by(settings):
@@ -54,27 +56,35 @@ class Fleet(RuleBasedStateMachine):
         if self.theme.first_deploy:
             self._deploy(self.world, *self.theme.first_deploy)
 
-    @rule(events=EVENTS)
-    def others_act(self, events):
-        for event in events:
-            getattr(self.world, event)()
-        self._require(not self.world.node.stranded, "the user's reboot stranded the node")
-
-    @rule(deploy=DEPLOY, settings=SETTINGS)
-    def deploy(self, deploy, settings):
+    @rule(events=EVENTS, deploy=DEPLOY, settings=SETTINGS)
+    def deploy(self, events, deploy, settings):
+        self._let_others_act(events)
         self._deploy(self.world, deploy, settings)
 
-    @rule(deploy=DEPLOY, settings=SETTINGS)
-    def deploy_to_both(self, deploy, settings):
+    @rule(events=EVENTS, deploy=DEPLOY, settings=SETTINGS)
+    def deploy_to_both(self, events, deploy, settings):
         if len(self.worlds) == 1:
             self.worlds.insert(0, World(self.folder / "first", self.machine))
+        self._let_others_act(events)
         rollout = Rollout(max_down=9, failure_budget=9)
         for world in self.worlds:
             self._deploy(world, deploy, settings, rollout)
 
-    @rule(deploy=DEPLOY, settings=SETTINGS, meanwhile=MEANWHILE, other=st.tuples(DEPLOY, SETTINGS))
-    def deploy_while_others_act(self, deploy, settings, meanwhile, other):
+    @rule(
+        events=EVENTS,
+        deploy=DEPLOY,
+        settings=SETTINGS,
+        meanwhile=MEANWHILE,
+        other=st.tuples(DEPLOY, SETTINGS),
+    )
+    def deploy_while_others_act(self, events, deploy, settings, meanwhile, other):
+        self._let_others_act(events)
         self._deploy(self.world, deploy, settings, meanwhile=meanwhile, other=other)
+
+    def _let_others_act(self, events):
+        for event in events:
+            getattr(self.world, event)()
+        self._require(not self.world.node.stranded, "the user's reboot stranded the node")
 
     def teardown(self):
         try:

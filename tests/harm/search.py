@@ -9,7 +9,7 @@ from hypothesis.stateful import run_state_machine_as_test
 from tests.harm.model import Fleet
 from tests.harm.themes import THEMES
 
-STEPS = 6
+STEPS = 4  # one builds the nodes, and each of the others is a deploy and what comes before it
 
 
 def search(sequences, first_seed=0, themes=tuple(THEMES)):
