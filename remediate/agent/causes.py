@@ -22,9 +22,9 @@ Cause = Literal[
     "driver-unavailable", "no-way-back", "unrelated-removal", "needs-new-kernel", "package-held",
     "no-versionlock", "package-manager", "needs-the-node", "breaks-vms",
     # The run and the fleet
-    "workaround", "nothing-helped", "repair-unfinished", "interrupted", "next-boot", "set-elsewhere",
-    "vm-host", "drift", "differs-from-siblings", "no-baseline", "baseline-damaged", "drain", "drained",
-    "left-drained", "rollout-stopped", "listed-twice", "unreachable", "no-root", "no-python", "bad-reply",
-    "failed", "locked", "conflict", "journal-damaged", "not-read", "internal-error",
+    "workaround", "nothing-helped", "repair-unfinished", "withdrawn", "interrupted", "next-boot",
+    "set-elsewhere", "vm-host", "drift", "differs-from-siblings", "no-baseline", "baseline-damaged", "drain",
+    "drained", "left-drained", "rollout-stopped", "listed-twice", "unreachable", "no-root", "no-python",
+    "bad-reply", "failed", "locked", "conflict", "journal-damaged", "not-read", "internal-error",
 ]
 # fmt: on

@@ -9,7 +9,7 @@ from remediate.engine.rollout import Turn
 from remediate.engine.session import NodeSession
 from remediate.engine.transaction import Ending, Transaction
 from remediate.fixes.base import Change, Fix, FixContext
-from remediate.model import Attempt, Refused, Verification
+from remediate.model import Attempt, Finding, Refused, Verification
 from remediate.planning import consent, plan, reboot_policy
 from remediate.planning.conclusions import nothing_helped
 from remediate.planning.invariants import Invariants
@@ -121,27 +121,29 @@ def _resume(session: NodeSession, goal: Goal, turn: Turn) -> None:
     session.result.set_tried(progress.attempts)
     transaction = Transaction(session, progress)
     if not consent.covers(progress, (goal, *session.goals), session.settings):
-        session.log("this run's settings do not ask for the repair that is under way; undoing it first")
-        _withdraw(session, transaction)
-    elif _cured_meanwhile(session, progress):
-        session.log("it passes without the repair that is under way; undoing that")
-        _withdraw(session, transaction)
+        _withdraw(session, transaction, "this run's settings do not ask for it")
+    elif _passes_meanwhile(session, progress):
+        _withdraw(session, transaction, "the node no longer fails every time without it")
     else:
         session.log(f"resuming run {progress.run}")
         _run(transaction, turn, None)
 
 
-def _cured_meanwhile(session: NodeSession, progress: Progress) -> bool:
+def _passes_meanwhile(session: NodeSession, progress: Progress) -> bool:
     """Measure again before a reboot that only an earlier run's failure calls for."""
     snapshot = session.view.snapshot()
     untouched = not snapshot.in_trial_of_repair and all(entry.trial for entry in snapshot.journal.unsettled)
     if progress.declared or progress.giving_up or not untouched or not reboot_policy.reason(snapshot):
         return False
     session.doubt()
-    return session.ensure_verified().result == "pass"
+    verification = session.ensure_verified()
+    return verification.result == "pass" or verification.cause == "intermittent"
 
 
-def _withdraw(session: NodeSession, transaction: Transaction) -> None:
+def _withdraw(session: NodeSession, transaction: Transaction, reason: str) -> None:
+    evidence = f"the repair that run {transaction.progress.run} began is undone, as {reason}"
+    session.log(evidence)
+    session.result.add_findings(Finding.note("withdrawn", evidence))
     transaction.abandon()
     transaction.run()
 

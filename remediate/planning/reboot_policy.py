@@ -16,10 +16,8 @@ BY_HAND = "Reboot it yourself, then run the same command again."
 
 def reason(snapshot: Snapshot) -> str | None:
     """Say why the node has to leave this boot, from its journal. Without a reason it stays up."""
-    if snapshot.rollback_owes_reboot:
-        return "it still runs with what was undone"
     if not snapshot.journal.progress:
-        return None
+        return "it still runs with what was undone" if snapshot.rollback_owes_reboot else None
     progress, provisional = Progress.of(snapshot.journal.progress), snapshot.journal.in_state("provisional")
     if snapshot.boot_id in (entry.waits_in_boot for entry in provisional if not entry.trial):
         return "a change acts only from the next boot"

@@ -42,7 +42,8 @@ def test_an_argument_that_is_no_longer_declared_is_withdrawn(make_node):
     node = make_node(HEALTHY)
     files = contents(node.disk.root)
     run("kernel_args", node, kernel_args=["mitigations=off"], reboot=False)
-    assert run("kernel_args", node, kernel_args=[]).succeeded
+    report = run("kernel_args", node, kernel_args=[])
+    assert (report.succeeded, "withdrawn" in causes(report)) == (True, True)
     assert (contents(node.disk.root), node.boots) == (files, [])
     assert "mitigations=off" not in rebooted(node)
 
@@ -93,6 +94,12 @@ def test_undoing_what_a_later_change_replaced_takes_no_reboot(make_node):
     for value in "a=1", "a=2":
         declare(node, kernel_args=value)
     assert roll_back(node, snapshot_of(node).journal.changes[0].id).reboots == 0
+
+
+def test_a_rollbacks_reboot_is_not_made_by_a_deploy_that_needs_none(make_node):
+    declare(node := make_node(HEALTHY), kernel_args="a=1")
+    roll_back(node, reboot=False)
+    assert (run("pin_driver", node).outcome, len(node.boots)) == ("repaired", 1)
 
 
 def test_no_baseline_is_left_after_undoing_out_of_order(make_node):

@@ -5,7 +5,9 @@ import pytest
 from remediate.agent.probe.boot import TRIAL_RECORD
 from remediate.report.status import main_finding, takes_jobs
 from remediate.sim.catalogue import RTX_A6000
+from remediate.sim.gpus import Rig
 from remediate.sim.machine import Job
+from tests.agent.verifier.rigs import gpus, verified
 from tests.boot.nodes import WITH_TRIAL
 from tests.harm import deploys
 from tests.harm.world import ACS, P2P_OFF
@@ -79,6 +81,11 @@ def test_a_trial_that_cannot_be_measured_leads_to_nothing_costly(make_node):
     node.before_action = lambda *_: None
     assert fix(node).outcome == "repaired"
     assert not any(map(is_costly, node.boots))
+
+
+@pytest.mark.parametrize(("stage", "result"), [("loading", "unverified"), ("connecting", "fail")])
+def test_a_slow_start_of_nccl_is_no_hang(stage, result):
+    assert verified(Rig(gpus(2), nccl_stalls=stage), checks=["broadcast"]).result == result
 
 
 def test_a_node_that_was_cured_meanwhile_is_not_rebooted_into_its_trial(make_node):

@@ -14,8 +14,8 @@ OLDEST_PYTHON_MINOR = 8
 HOME_SECONDS = 10.0
 ALL_HOMES_SECONDS = 60.0
 
-_VERSION_FILE = "lib*/python3*/*-packages/torch/version.py"
-_SYSTEM_PREFIXES = ("/usr/local", "/usr")
+VERSION_FILE = "lib*/python3*/*-packages/torch/version.py"
+SYSTEM_PREFIXES = ("/usr/local", "/usr")
 _SHARED_PREFIXES = (
     *("/opt/*", "/opt/*/*", "/opt/*/.venv", "/opt/*/envs/*", "/usr/local/*", "/usr/local/*/envs/*"),
     *("/srv/*", "/srv/*/*venv*", "/srv/*/.venv", "/*venv*", "/venv/*", "/*conda*", "/*conda*/envs/*"),
@@ -30,7 +30,7 @@ _HOME_SCRIPT = f"""
 cd "$1" || exit
 show() {{
   [ -x "$1/bin/python" ] || [ "$1" = "$PWD/.local" ] || return
-  for file in "$1"/{_VERSION_FILE}; do
+  for file in "$1"/{VERSION_FILE}; do
     [ -f "$file" ] && grep -HE '^(__version__|cuda)' "$file"
   done
 }}
@@ -65,7 +65,7 @@ def search(system: System, preferred: Account | None, other_homes: bool) -> Iter
     """Yield each installation, best places first. It is lazy, so most nodes' other homes go unread."""
     if preferred:
         yield from in_home(system, preferred)
-    for prefix in (*_SYSTEM_PREFIXES, *_SHARED_PREFIXES):
+    for prefix in (*SYSTEM_PREFIXES, *_SHARED_PREFIXES):
         yield from (each for each in under(system, prefix) if not each.python.startswith(OWN_PREFIX + "/"))
     deadline = system.now() + ALL_HOMES_SECONDS
     for account in _home_owners(system) if other_homes else ():
@@ -75,7 +75,7 @@ def search(system: System, preferred: Account | None, other_homes: bool) -> Iter
 
 
 def under(system: System, prefix: str) -> list[Installation]:
-    files = {path: system.text(path) or "" for path in system.glob(f"{prefix}/{_VERSION_FILE}")}
+    files = {path: system.text(path) or "" for path in system.glob(f"{prefix}/{VERSION_FILE}")}
     return [each for each in _parse(system, files, None) if system.exists(each.python)]
 
 
@@ -113,8 +113,8 @@ def _parse(system: System, files: dict[str, str], owner: Account | None) -> Iter
             continue
         prefix, name = layout[1], layout[2]
         python: str | None = f"{prefix}/bin/python"
-        if prefix in _SYSTEM_PREFIXES or prefix.endswith("/.local"):
-            python = next(filter(system.exists, (f"{base}/bin/{name}" for base in _SYSTEM_PREFIXES)), None)
+        if prefix in SYSTEM_PREFIXES or prefix.endswith("/.local"):
+            python = next(filter(system.exists, (f"{base}/bin/{name}" for base in SYSTEM_PREFIXES)), None)
         installation = python and described(python, text, owner)
         if installation:
             yield installation

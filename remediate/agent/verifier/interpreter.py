@@ -12,6 +12,9 @@ from ..system import System
 from . import installations, ownership, privilege
 from .installations import Installation
 
+# All that `nobody` gets of root's environment, when it takes root's place.
+GPU_VARIABLES = ("CUDA_", "NCCL_", "NVIDIA_", "LD_LIBRARY_PATH", "PYTHONPATH")
+
 
 class Interpreter(NamedTuple):
     argv: list[str]
@@ -80,6 +83,8 @@ def choose(
         found = _installed_for(system, argv[0], account)
     # sudo may keep the login's HOME, from which Python would load that user's packages as root.
     env = {} if account.uid else {"HOME": account.home} if _home_is_foreign(system) else {}
+    if account.uid == NOBODY and not wanted.uid:
+        env = {name: value for name, value in system.environment().items() if name.startswith(GPU_VARIABLES)}
     guarded = not account.uid and not trusted and not privilege.is_container_engine(argv)
     return Interpreter(argv, account, cwd, env, warnings, found, guarded)
 
@@ -139,7 +144,14 @@ def _files_named(system: System, argv: list[str], cwd: str) -> list[str]:
 
 def _least_privileged(system: System, argv: list[str], files: list[str]) -> Account:
     prefix = posixpath.dirname(posixpath.dirname(argv[0]))
-    torch = system.glob(f"{prefix}/lib*/python3*/*-packages/torch/version.py")
+    shared = (
+        ["/usr/local", f"{_account(system, 0).home}/.local"]
+        if prefix in installations.SYSTEM_PREFIXES
+        else []
+    )
+    torch = [
+        path for each in (prefix, *shared) for path in system.glob(f"{each}/{installations.VERSION_FILE}")
+    ]
     group = privilege.gpu_group(system)
     if group == 0 or privilege.needs_root(system, argv, [argv[0], *files, *torch]):
         return _account(system, 0)

@@ -19,7 +19,9 @@ LOAD_ONLY_ROOTS_CODE = """
 import os, sys
 def check(path):
     for each in os.path.abspath(path), os.path.realpath(path):
-        while each != "/":
+        while not os.path.lexists(each):  # whoever controls its folder could still supply it
+            each = os.path.dirname(each)
+        while each.strip("/"):
             info = os.lstat(each)
             is_link, is_sticky = info.st_mode >> 12 == 10, info.st_mode & 0o41000 == 0o41000
             shared = info.st_mode & 0o2 or (info.st_mode & 0o20 and info.st_gid)
@@ -34,7 +36,7 @@ def audit(event, arguments):
         if isinstance(path, (str, bytes)):
             path = os.fsdecode(path)
             is_code = event != "open" or path.endswith((".py", ".pyc", ".pth", ".zip", ".egg", ".whl"))
-            if is_code and "/" in path and os.path.isfile(path):
+            if is_code and "/" in path:
                 check(path)
 sys.addaudithook(audit)
 sys.path[:] = [each for each in [*os.environ.get("PYTHONPATH", "").split(":"), *sys.path] if each]

@@ -101,6 +101,11 @@ class SimulatedDevices(Devices):
     def join(self, rendezvous: str, gpus: Sequence[int], rank: int) -> None:
         if self._rig.nccl_error:
             raise RuntimeError(self._rig.nccl_error)
+        if self._rig.nccl_stalls != "loading":
+            with open(os.environ["NCCL_DEBUG_FILE"], "a") as log:
+                print(f"NCCL INFO rank {rank} nranks {len(gpus)} - Init START", file=log)
+        if self._rig.nccl_stalls:
+            self._hang()
         super().join(rendezvous, gpus, rank)
         self._group = gpus
         peer = (rank + 1) % len(gpus)

@@ -41,6 +41,7 @@ class Rig:
     group_route: Route = Route()  # for three ranks or more
     cuda_error: str | None = None  # CUDA fails to start with this text
     nccl_error: str | None = None  # creating a communicator does
+    nccl_stalls: Literal["loading", "connecting"] | None = None  # before "Init START", or after it
     nccl_version: str = "2.27.5"
     shm_bytes: int | None = 32 << 30
     memlock_bytes: int | None = None

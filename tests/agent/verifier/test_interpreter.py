@@ -192,6 +192,19 @@ def test_root_runs_only_what_no_other_account_could(node):
     assert (chosen.account, chosen.guarded) == (ROOT, True)
 
 
+def test_torch_in_roots_own_packages_needs_root(node):
+    node.put("/usr/bin/python3.10")
+    node.install("/root/.local", name="other")
+    os.chmod(node.locate("/root"), 0o700)
+    assert node.chosen() == ("/usr/bin/python3.10", "root")
+
+
+def test_nobody_gets_only_the_gpus_part_of_roots_environment(node):
+    node.install("/opt/venv")
+    node.env = {"LD_LIBRARY_PATH": "/usr/local/nvidia/lib64", "NCCL_DEBUG": "WARN", "TOKEN": "secret"}
+    assert list(choose(node, None, None).env) == ["LD_LIBRARY_PATH", "NCCL_DEBUG"]
+
+
 def test_gpus_that_belong_to_a_group_are_reached_through_it(node):
     node.install("/opt/venv")
     node.put("/dev/nvidiactl", mode=0o660)
