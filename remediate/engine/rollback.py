@@ -56,13 +56,15 @@ def preview(session: NodeSession, target: str | None) -> None:
     if harm:
         session.result.add_findings(harm)
     for entry in entries:
+        costs = undo_policy.costs(snapshot, entry, entries)
         planned = PlannedChange(
             fix=entry.fix,
             summary=f"undo {entry.id}: {entry.summary}",
             declared=True,
+            cost="repair" if costs else "none",
             reboot=snapshot.booted_with(entry),
             actions=tuple(f"restore {path}" for path in entry.paths),
-            notes=tuple(undo_policy.costs(snapshot, entry, entries)),
+            notes=tuple(costs),
         )
         session.result.add_to_plan(planned)
 

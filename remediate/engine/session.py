@@ -69,6 +69,7 @@ class NodeSession:
 
     def verify(self) -> Verification:
         """Measure now. On a node that is known to have failed, one pass is not enough."""
+        self.log("verifying")
         first = self._measure()
         self.view.update_verification(first)
         in_doubt = self.in_doubt or confirmation.has_failed_before(self.view.snapshot())
@@ -83,6 +84,7 @@ class NodeSession:
             return results[0]
         self.view.update_verification(None)  # if we are stopped halfway, nothing is known
         while confirmation.needs_repeating(results):
+            self.log(f"repeating that, to be sure ({len(results) + 1} of {confirmation.IN_A_ROW})")
             results.append(self._measure())
         self._confirmed = confirmation.intermittent(results) or results[-1]
         self.view.update_verification(self._confirmed)
@@ -104,7 +106,6 @@ class NodeSession:
         held = self.view.recent_snapshot().lease
         if held and held.owner != self._owner and not run_identity.has_died(held.owner):
             raise NodeError("locked", f"another controller is changing this node ({held.owner})")
-        self.log("verifying")
         verification = measure(self.client, self.view, self.settings, self.log, {"env": env})
         self.log(f"{verification.result}: {verification.summary}")
         boot_id = self.view.snapshot().boot_id

@@ -14,7 +14,12 @@ from remediate.util.text import listed
 STAGED = "reboot-pending"
 PAIRS_NAMED = 12
 FILE_LINES = 16
-COSTS = {"none": "no cost", "isolation": "costs isolation", "bandwidth": "costs bandwidth"}
+COSTS = {
+    "none": "no cost",
+    "isolation": "costs isolation",
+    "bandwidth": "costs bandwidth",
+    "repair": "may bring a fault back",
+}
 SEVERITY_TONES: dict[str, Tone] = {"fault": "bad", "warning": "warn", "note": "plain"}
 
 

@@ -139,4 +139,6 @@ def test_a_dry_run_says_what_an_undo_costs(make_node):
     fix(node := make_node(BROKEN))
     session = session_for(node)
     rollback.preview(session, "original")
-    assert "The fault that this cured returns: the site's command failed" in session.result.plan[0].notes[0]
+    (undo,) = session.result.plan
+    assert undo.cost == "repair"
+    assert undo.notes[0].startswith("The fault that this cured returns: the site's command failed")
