@@ -31,5 +31,5 @@ def test_harm_is_found_without_each_rule(monkeypatch, rule):
     name, replacement, theme = RULES_OFF[rule]
     monkeypatch.setattr(f"remediate.{name}", replacement)
     with pytest.raises(AssertionError, match=r"^harm: ") as found:
-        search(100, themes=[theme])
+        search(600, themes=[theme])
     print(found.value)

@@ -83,7 +83,8 @@ THEMES = {
     "work in the way": Theme(
         faults=["translation", "redirect"],
         events=["start_job", "start_job", "start_vm", "break_nvml", "hang_nvml", "inhibit", "prefer_windows"],
-        deploys=["fix_p2p", "rollback"],
+        deploys=["fix_p2p", "fix_p2p", "rollback"],
+        settings=[{"retry": True}, {"rollback_to": "original"}],
         first_deploy=("fix_p2p", {"reboot": False}),
     ),
     "the user's own reboots": Theme(
