@@ -22,6 +22,10 @@ def switches_off(arg: str) -> bool:
     return bool(_options(arg, SWITCH_OFF))
 
 
+def switches_intel_on(args: Sequence[str]) -> bool:
+    return any("on" in value.split(",") for value in cmdline.values(args, "intel_iommu"))
+
+
 def demands_translation(arg: str) -> bool:
     if cmdline.key(arg) == PASSTHROUGH_KEY:
         return not _is_true(arg.partition("=")[2])
@@ -48,8 +52,7 @@ def passthrough_edit(cpu_vendor: str, args: Sequence[str]) -> BootArguments:
         if dropped and rest:
             add.append(f"{cmdline.key(arg)}={','.join(rest)}")
     staying = [arg for arg in args if arg not in opposed] + add
-    intel_is_on = any("on" in value.split(",") for value in cmdline.values(staying, "intel_iommu"))
-    if cpu_vendor == "intel" and not intel_is_on:
+    if cpu_vendor == "intel" and not switches_intel_on(staying):
         add.append("intel_iommu=on")
     add.append(f"{PASSTHROUGH_KEY}=1" if cpu_vendor == "arm" else "iommu=pt")
     return BootArguments(add=tuple(add), remove=opposed)

@@ -44,8 +44,7 @@ def _losses(snapshot: Snapshot, entry: JournalEntry, entries: Sequence[JournalEn
     leaving = [arg for arg in entry.arguments.add if arg not in kept]
     losses = []
     restores_off = any(map(iommu_arguments.switches_off, entry.arguments.remove))
-    switched_on = any("on" in value.split(",") for value in cmdline.values(leaving, "intel_iommu"))
-    if restores_off or (switched_on and not entry.iommu_was_on):
+    if restores_off or (iommu_arguments.switches_intel_on(leaving) and not entry.iommu_was_on):
         losses.append("turn the IOMMU off")
     if cmdline.values(leaving, "pcie_acs_override"):
         losses.append("merge the IOMMU groups that pcie_acs_override split")
