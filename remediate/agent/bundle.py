@@ -24,6 +24,7 @@ BOOTSTRAP = (
     "s=json.loads(zlib.decompress(base64.b64decode(l[17:])));g={};"
     f'exec(s["{PACKAGE}.loader"],g);g["start"](s,json.loads(next(sys.stdin)))'
 )
+PROMPT = "print(flush=True);"  # goes before it, for a caller that sends nothing until Python runs
 
 
 def program(

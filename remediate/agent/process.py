@@ -82,6 +82,7 @@ class Child:
         self._unsent = memoryview(stdin.encode("utf-8", "surrogateescape"))
         self._stdout = bytearray()
         self._stderr = b""
+        self._awaits_prompt = False
         if not self._unsent:
             self._process.stdin.close()
 
@@ -89,6 +90,10 @@ class Child:
     def stderr(self) -> str:
         """The end of what it has written to standard error."""
         return self._stderr.decode("utf-8", "replace")
+
+    def await_prompt(self) -> None:
+        """Hold its input back until it has written to standard output."""
+        self._awaits_prompt = True
 
     def read_line(self, timeout: float) -> str | None:
         """The next line of output, "" at its end, or None when none came in time."""
@@ -139,7 +144,7 @@ class Child:
         remaining = deadline - time.monotonic()
         if remaining <= 0:
             return False
-        writers = [self._input] if self._unsent else []
+        writers = [self._input] if self._unsent and not self._awaits_prompt else []
         readable, writable, _ = select.select(self._readers, writers, [], remaining)
         if writable:
             self._feed()
@@ -150,6 +155,7 @@ class Child:
             elif descriptor != self._output:
                 self._stderr = (self._stderr + chunk)[-ERROR_TAIL:]
             else:
+                self._awaits_prompt = False
                 self._stdout += chunk
                 del self._stdout[:-OUTPUT_LIMIT]
         return bool(readable or writable)

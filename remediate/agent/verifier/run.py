@@ -100,10 +100,11 @@ def _run_worker(
     transcript = Transcript(
         shlex.join(chosen.argv), chosen.user, withheld=isolation.withheld, warnings=[*chosen.warnings]
     )
-    command = isolation.command(chosen.command(bundle.BOOTSTRAP))
+    in_container = request.get("image") or containers.is_engine(chosen.argv)
+    command = isolation.command(chosen.command((bundle.PROMPT if in_container else "") + bundle.BOOTSTRAP))
     env = {**chosen.env, **isolation.env, **job["env"]}
     preloads = gpu_operator.libraries(system, *gpu_operator.FOR_CUDA)
-    if preloads and not (request.get("image") or containers.is_engine(chosen.argv)):
+    if preloads and not in_container:
         env["LD_PRELOAD"] = ":".join(filter(None, [env.get("LD_PRELOAD"), *preloads]))
     try:
         child = system.spawn(command, chosen.account, env, bundle.program(WORKER_ENTRY, job), chosen.cwd)
@@ -112,6 +113,8 @@ def _run_worker(
             Obstacle("no-torch", f"{chosen.argv[0]} would not start: {error.strerror}")
         )
     else:
+        if in_container:  # Podman can lose the last words of a container that ends with its input unread
+            child.await_prompt()
         supervisor.follow(system, child, job, transcript)
     if containers.is_engine(chosen.argv) and not request.get("image") and transcript.facts == Facts():
         for obstacle in (each for each in transcript.obstacles if each.cause == "no-torch"):

@@ -75,6 +75,9 @@ class Worker:
         start = max(0, os.fstat(descriptor).st_size - ERROR_TAIL)
         return os.pread(descriptor, ERROR_TAIL, start).decode("utf-8", "replace")
 
+    def await_prompt(self) -> None:
+        """It has its job already."""
+
     def read_line(self, timeout: float) -> str | None:
         try:
             return self._stream.readline().decode()

@@ -82,6 +82,17 @@ def test_each_trouble_with_an_engine_has_its_own_cause(with_mock, engine, compla
     assert (result.result, result.cause, advice in result.next_step) == ("unverified", cause, True)
 
 
+def test_the_last_words_of_a_container_that_never_reads_its_input_arrive(with_mock, tmp_path):
+    # Podman may lose them if input was waiting, as conmon's socket is then reset.
+    (tmp_path / "podman").write_text(
+        f"#!{sys.executable}\nimport select, sys\n"
+        "if sys.argv[1] == 'container': sys.exit(1)\n"
+        "if sys.argv[1] == 'run': sys.exit(1 if select.select([0], [], [], 0.3)[0] else 'python3: broken')\n"
+    )
+    (tmp_path / "podman").chmod(0o755)
+    assert "python3: broken" in with_mock(None, checks=["copy"]).summary
+
+
 @pytest.mark.slow
 def test_a_container_that_outlives_its_client_is_removed(with_mock, tmp_path):
     result = with_mock("docker", startup_seconds=1)
