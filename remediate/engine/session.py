@@ -271,6 +271,8 @@ class NodeSession:
         self.goals += (goal,)
 
     def stop(self, outcome: Outcome, *findings: Finding) -> None:
+        if self.view.last is None and not self.result.incomplete:
+            self.rollout.unread.append(self.name)
         self.result.stop(outcome, findings)
         for finding in findings:
             self.log(f"{outcome}: {finding.evidence}")

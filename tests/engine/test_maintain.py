@@ -9,7 +9,7 @@ from remediate.engine.run import Run
 from remediate.engine.session import Node
 from remediate.engine.steps.maintain import Maintain
 from remediate.engine.steps.verify import Verify
-from tests.harness import QUICK, causes, deploy, finding, fix, take
+from tests.harness import QUICK, causes, deploy, finding, fix, run_for, take
 from tests.lab import BROKEN, HEALTHY, Site
 
 JOB = {"pid": 4100, "name": "python"}
@@ -54,10 +54,21 @@ def test_it_drains_reboots_verifies_and_returns_each_node_once(make_node, tmp_pa
 def test_an_update_that_harms_the_canary_reaches_no_other_node(make_node, tmp_path, harm, has_scheduler):
     nodes = [make_node(HEALTHY, slots=HEALTHY.slots[:1] * 4) for _ in range(4)]
     update = Update(Site(tmp_path) if has_scheduler else None, **harm)
-    for _ in range(1 if "answers" in harm else 2):
+    for _ in range(2):
         assert not update.on_fleet(nodes, max_down=4).succeeded
         assert update.flashed == ["node-1"]
     assert update.site is None or update.site.drained == ["node-1"]
+
+
+def test_a_node_that_cannot_be_read_holds_none_back_once_one_has_survived(make_node):
+    (away, *nodes), update = [make_node(HEALTHY) for _ in range(4)], Update()
+    away.alter(answers="never")
+    away.reboot()
+    report = update.on_fleet([away, *nodes])
+    assert "node-1 cannot be read" in finding(report.nodes[1], "rollout-stopped").evidence
+    assert not update.flashed and update.on_fleet(nodes[:1]).succeeded
+    update.on_fleet([away, *nodes])
+    assert update.flashed == ["node-2", "node-3", "node-4"]
 
 
 def test_a_step_that_fails_keeps_the_node_out_until_all_have_run(make_node, tmp_path):
@@ -146,3 +157,22 @@ def test_a_failing_node_that_was_returned_under_the_checks_is_not_called_drained
     node.before_action = lambda _, what: what == "dma-check" and (site.folder / "node-1").unlink(True)
     report = deploy(node, "verify_p2p.py", **site.commands)
     assert "left-drained" not in causes(report) and "returned it" in finding(report, "drain").evidence
+
+
+def test_a_plan_is_no_consent_to_other_code_under_the_same_name(make_node, tmp_path):
+    node, taken = make_node(HEALTHY), []
+
+    def flash():
+        taken.append("approved")
+
+    approved = Maintain("nic", (flash,))
+    dry = run_for(node, dry=True)
+    dry.execute(lambda _: [approved])
+    (plan := tmp_path / "plan.json").write_text(dry.report().model_dump_json())
+
+    def flash():
+        taken.append("edited")
+
+    assert take(node, Maintain("nic", (flash,)), plan=plan).outcome == "refused" and not taken
+    take(node, approved, plan=plan)
+    assert taken == ["approved"]

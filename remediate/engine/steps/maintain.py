@@ -1,5 +1,7 @@
 """The step that takes a site's own steps, such as a firmware update, inside our drain."""
 
+import contextlib
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -16,7 +18,7 @@ from remediate.engine.session import NodeSession
 from remediate.engine.steps.base import Step
 from remediate.model import Finding, Notes, Refused, Skipped
 from remediate.model.advice import AGAIN
-from remediate.model.journal import MaintenanceNote
+from remediate.model.journal import JournalOverview, MaintenanceNote
 from remediate.model.report import PlannedChange
 from remediate.planning import readiness
 from remediate.planning.invariants import Invariants
@@ -53,13 +55,15 @@ class Maintain(Step):
             reboot=self.reboots,
             actions=actions,
             notes=("No rollback undoes this.",),
-            values=(digest([self.name, actions, self.reboots]),),
+            values=(digest([self.name, actions, self.reboots, self.unless, *map(_source, self.steps)]),),
         )
 
     def account_for_earlier(self, session: NodeSession) -> None:
-        note = session.view.last and session.view.last.journal.maintenance
-        if note and note.name == self.name:
+        journal = session.view.last.journal if session.view.last else JournalOverview()
+        if journal.maintenance and journal.maintenance.name == self.name:
             session.rollout.commit(session.name, drain.kind_of(session, self.operation))
+        elif self.name in journal.maintained:
+            session.rollout.has_survived(drain.kind_of(session, self.operation))
 
     def preview(self, session: NodeSession) -> None:
         if self.is_likely(session):
@@ -81,6 +85,7 @@ class Maintain(Step):
 
     def do(self, session: NodeSession) -> None:
         plans.require(session, [self._planned])
+        session.rollout.check_no_lost_canary(session.name, drain.kind_of(session, self.operation))
         with drain.taking_turn(session, self.operation) as turn:
             note = session.journal.maintenance
             if not self.is_likely(session):  # another controller was quicker
@@ -145,6 +150,13 @@ class Maintain(Step):
 
 def _in_words(step: SiteStep) -> str:
     return f"run {step}" if isinstance(step, str) else f"call {getattr(step, '__name__', 'a function')}"
+
+
+def _source(step: SiteStep) -> str:
+    """Return a command, or a function's own code as far as Python has it."""
+    with contextlib.suppress(OSError, TypeError):
+        return step if isinstance(step, str) else inspect.getsource(step)
+    return ""
 
 
 def _take(session: NodeSession, step: SiteStep) -> bool:
