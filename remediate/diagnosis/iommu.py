@@ -16,7 +16,7 @@ from remediate.model import (
     cmdline,
     iommu_arguments,
 )
-from remediate.model.advice import RECORD_BASELINE, REPAIR, ROLL_BACK
+from remediate.model.advice import AGAIN, RECORD_BASELINE, REPAIR, ROLL_BACK, Parts
 from remediate.model.pci import addresses
 
 FAULT = re.compile(r"IO_PAGE_FAULT|DMAR: .*Request device|arm-smmu.*(event|fault)", re.IGNORECASE)
@@ -41,8 +41,10 @@ def mode(evidence: Evidence) -> Iterator[Finding]:
         if in_vain:
             step = "iommu=pt did not cure the node. Mend the other cause first, then ", REPAIR, "."
             finding = finding.as_severity("warning").with_advice(step)
-        elif not evidence.failed:  # no rung is tried on a node that passes
-            finding = finding.with_advice(REPAIR.setting(iommu="passthrough"), "; VMs keep working.")
+        else:
+            # No rung is tried on a node that passes.
+            declare = REPAIR.setting(iommu="passthrough"), "; VMs keep working."
+            finding = finding.with_advice(_way_on(evidence, TRY_PASSTHROUGH if evidence.failed else declare))
         yield finding
     elif current == "translated" and len(evidence.gpus) > 1 and not in_vain:
         yield from _translated(evidence)
@@ -59,12 +61,59 @@ def _translated(evidence: Evidence) -> Iterator[Finding]:
     problem = "the IOMMU translates the GPUs' DMA, under which NVIDIA does not support PCIe P2P"
     has_passed_so = evidence.baseline and evidence.baseline.traits.get("IOMMU mode") == "translated"
     if evidence.failed:
-        yield Finding.warning("iommu-translated", problem, TRY_PASSTHROUGH)
+        yield Finding.warning("iommu-translated", problem, _way_on(evidence, TRY_PASSTHROUGH))
     elif evidence.passed or has_passed_so:
         yield Finding.note("iommu-translated", problem, "Nothing, while verification passes.")
     else:
         or_record = " If the GPUs pass as they are, ", RECORD_BASELINE, " to record that."
-        yield Finding.warning("iommu-translated", problem, TRY_PASSTHROUGH, or_record)
+        yield Finding.warning("iommu-translated", problem, _way_on(evidence, TRY_PASSTHROUGH), or_record)
+
+
+def _way_on(evidence: Evidence, usual: Parts) -> Parts:
+    """Advise on reaching passthrough mode, where the `usual` repair would not bring it."""
+    snapshot, settings = evidence.snapshot, evidence.settings
+    opposed = iommu_arguments.against_passthrough(snapshot.booted)
+    if obstacle := obstacle_to_passthrough(snapshot, settings, opposed):
+        return f"A repair cannot help, as {obstacle.evidence}. ", obstacle.advice
+    if snapshot.root_in_ram:
+        return "Add iommu=pt to the kernel's arguments in its image, and reboot it."
+    if usual == TRY_PASSTHROUGH and (opposed or settings.iommu == "keep"):
+        return REPAIR.setting(iommu="passthrough" if opposed else "auto"), *TRY_PASSTHROUGH[1:]
+    return usual
+
+
+def obstacle_to_passthrough(snapshot: Snapshot, settings: Settings, opposed: Sequence[str]) -> Finding | None:
+    """Say why passthrough mode would do harm, or nothing. `opposed` are the arguments against it."""
+    current = snapshot.iommu_mode(settings.gpu_ids)
+    release = tuple(map(int, re.findall(r"\d+", snapshot.kernel or "")[:2]))
+    if snapshot.cpu.sev_snp:
+        return Finding.fault(
+            "iommu-translated",
+            "this host runs SEV-SNP guests, and passthrough mode would turn SEV-SNP off",
+            ("If it needs no SEV-SNP, disable that in the firmware and ", AGAIN, "."),
+        )
+    if snapshot.cpu.model == "NVIDIA Grace" and release < (6, 11):
+        return Finding.fault(
+            "iommu-translated",
+            f"on Grace with kernel {snapshot.kernel}, passthrough mode keeps CUDA from starting",
+            "Move to kernel 6.11 or later.",
+        )
+    if snapshot.cpu.vendor == "unknown":
+        return Finding.fault(
+            "iommu-translated",
+            "the CPU's vendor is unknown, and the arguments depend on it",
+            "Name the right ones in p2p_kernel_args.",
+        )
+    if current == "off" and snapshot.iommu.offered_by_firmware is False:
+        return off_in_firmware(snapshot, settings)
+    if current == "translated" and not opposed and iommu_arguments.asks_for_passthrough(snapshot.booted):
+        return Finding.fault(
+            "iommu-translated",
+            "the kernel translates for a GPU although it booted in passthrough mode, as it does for "
+            "external devices and under memory encryption",
+            "Connect the GPU to an internal slot, or turn memory encryption off in the firmware.",
+        )
+    return None
 
 
 def guest(evidence: Evidence) -> Iterator[Finding]:
@@ -84,7 +133,7 @@ def nic_faults(evidence: Evidence) -> Iterator[Finding]:
     for nic in evidence.snapshot.rdma_nics():
         if nic.iommu_mode in ("translated", "unknown") and (faults := _faults_of(evidence.snapshot, [nic])):
             problem = f"the IOMMU blocked the DMA of the RDMA card {nic.address}: {faults[-1]}"
-            yield Finding.graded(severity, "iommu-translated", problem, step)
+            yield Finding.graded(severity, "iommu-translated", problem, _way_on(evidence, step))
 
 
 def gpu_faults(snapshot: Snapshot, ids: Sequence[str]) -> list[str]:

@@ -1,13 +1,11 @@
 """IOMMU passthrough: host devices use physical addresses, and VMs keep their translation."""
 
-import re
 from dataclasses import dataclass
 
 from remediate.boot.chains import configured_args, next_boot
 from remediate.diagnosis import iommu as diagnosis
 from remediate.fixes.base import Change, Fix, FixContext
 from remediate.model import Finding, Refused, Snapshot, cmdline, iommu_arguments
-from remediate.model.advice import AGAIN
 from remediate.model.steps import InPassthrough
 
 UNCONFIRMED = Finding.fault(
@@ -45,7 +43,8 @@ class IommuPassthrough(Fix):
             raise Refused.over(diagnosis.deliberate_choice(opposed, mode))
         if not self.declared and mode == "off":
             return None
-        _refuse_where_harmful(context, mode, opposed)
+        if obstacle := diagnosis.obstacle_to_passthrough(snapshot, context.settings, opposed):
+            raise Refused.over(obstacle)
         edit = iommu_arguments.passthrough_edit(snapshot.cpu.vendor, [*lines[2], *opposed])
         faults = diagnosis.gpu_faults(snapshot, ids)
         is_slow = context.verification and any(pair.too_slow for pair in context.verification.pairs)
@@ -70,35 +69,3 @@ def _may_help(context: FixContext) -> bool:
 def refuse_in_guest(snapshot: Snapshot) -> None:
     if snapshot.guest_without_iommu:
         raise Refused.over(diagnosis.host_at_fault(snapshot))
-
-
-def _refuse_where_harmful(context: FixContext, mode: str, opposed: tuple[str, ...]) -> None:
-    snapshot = context.snapshot
-    if snapshot.cpu.sev_snp:
-        raise Refused(
-            "iommu-translated",
-            "this host runs SEV-SNP guests, and passthrough mode would turn SEV-SNP off",
-            ("If it needs no SEV-SNP, disable that in the firmware and ", AGAIN, "."),
-        )
-    release = tuple(map(int, re.findall(r"\d+", snapshot.kernel or "")[:2]))
-    if snapshot.cpu.model == "NVIDIA Grace" and release < (6, 11):
-        raise Refused(
-            "iommu-translated",
-            f"on Grace with kernel {snapshot.kernel}, passthrough mode keeps CUDA from starting",
-            "Move to kernel 6.11 or later.",
-        )
-    if snapshot.cpu.vendor == "unknown":
-        raise Refused(
-            "iommu-translated",
-            "the CPU's vendor is unknown, and the arguments depend on it",
-            "Name the right ones in p2p_kernel_args.",
-        )
-    if mode == "off" and snapshot.iommu.offered_by_firmware is False:
-        raise Refused.over(diagnosis.off_in_firmware(snapshot, context.settings))
-    if mode == "translated" and not opposed and iommu_arguments.asks_for_passthrough(snapshot.booted):
-        raise Refused(
-            "iommu-translated",
-            "the kernel translates for a GPU although it booted in passthrough mode, as it does for "
-            "external devices and under memory encryption",
-            "Connect the GPU to an internal slot, or turn memory encryption off in the firmware.",
-        )

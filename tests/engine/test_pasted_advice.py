@@ -104,3 +104,18 @@ def test_another_site_command_drops_no_workaround(make_node):
     fix(node, verify_command="true", retest_workarounds=True)
     node.reboot()
     assert not node.faults.copies_fail
+
+
+def test_advice_to_try_passthrough_lifts_the_setting_that_forbids_it(tmp_path):
+    lab = Lab(tmp_path, named("a", 1, BROKEN))
+    assert paste(lab, lab.run("verify_p2p.py", iommu="keep"), "fix_p2p.py").status == 0
+    assert "iommu=pt" in lab[A].booted
+
+
+@pytest.mark.parametrize(
+    ("machine", "way"), [({"sev_snp": True}, "SEV-SNP"), ({"root_in_ram": True}, "image")]
+)
+def test_no_repair_is_advised_that_would_refuse_passthrough(make_node, tmp_path, machine, way):
+    report = fix(make_node(BROKEN, **machine), baselines=tmp_path / "kept")
+    steps = [each.next_step for each in report.findings if each.cause == "iommu-translated"]
+    assert steps and all(way in step and "fix_p2p.py" not in step for step in steps)
