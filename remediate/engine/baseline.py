@@ -46,12 +46,13 @@ def with_traits_set_by(session: NodeSession, entries: Sequence[JournalEntry]) ->
         now = current(session)
         for entry in entries:
             found = {**now.traits, **(now.fabric or {})}.items()
-            noted[entry.id] = {name: value for name, value in found if name.startswith(_settable_by(entry))}
+            settable = _settable_by(entry)
+            noted[entry.id] = {name: value for name, value in found if traits.kind_of(name) in settable}
     return noted
 
 
 def _settable_by(entry: JournalEntry) -> tuple[str, ...]:
-    """Name the traits that a change may have set, by how their names begin. Any other is still drift."""
+    """Name the kinds of trait that a change may have set. Any other is still drift."""
     edited = " ".join((*entry.arguments.add, *entry.arguments.remove))
     may_have_set = {
         "IOMMU mode": "iommu" in edited,

@@ -54,6 +54,11 @@ def named(trait: str, tree: PciTree, device: PciDevice) -> str:
     return f"{trait} at {tree.path(device)}"
 
 
+def kind_of(name: str) -> str:
+    """Return a trait's name without its device."""
+    return name.partition(" at ")[0]
+
+
 def devices_in(found: Mapping[str, str], kind: str) -> dict[str, str]:
     """Pick the ids of the GPUs or the RDMA cards out of traits, by their paths."""
     prefix = f"{kind} at "

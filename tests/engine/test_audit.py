@@ -141,6 +141,14 @@ def test_our_own_verified_change_is_no_drift_nor_is_undoing_it(node, change):
     assert drift(node) == ""
 
 
+def test_a_driver_swap_of_ours_does_not_hide_someones_driver_options(node):
+    node.disk.write("/etc/modprobe.d/site.conf", 'options nvidia NVreg_RegistryDwords="RMSomething=1"\n')
+    node.reboot()
+    assert "driver options" in drift(node)
+    assert declare(node, driver="550").outcome == "repaired"
+    assert "driver options" in drift(node)
+
+
 def test_our_own_change_hides_nobody_elses(node):
     node.alter(bios="P3.80")
     node.disk.write(DROP_IN, 'GRUB_CMDLINE_LINUX="$GRUB_CMDLINE_LINUX nosmt"\n')
