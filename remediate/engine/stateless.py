@@ -24,11 +24,11 @@ def file_of(name: str, kind: str, snapshot: Snapshot, settings: Settings) -> Pat
 def with_kept(name: str, snapshot: Snapshot, settings: Settings) -> Snapshot:
     """Add what is kept to a probe's result. The node's own journal counts once this boot has one."""
     baseline, notes = (file_of(name, kind, snapshot, settings) for kind in (BASELINE, NOTES))
-    if baseline and baseline.exists():
-        snapshot = snapshot.model_copy(update={"baseline": baseline.read_text("utf-8", "replace")})
-    if notes and notes.exists() and snapshot.journal == JournalOverview():
+    if (text := _read(baseline)) is not None:
+        snapshot = snapshot.model_copy(update={"baseline": text})
+    if snapshot.journal == JournalOverview() and (text := _read(notes)) is not None:
         try:
-            journal = JournalOverview.model_validate_json(notes.read_bytes())
+            journal = JournalOverview.model_validate_json(text)
         except ValidationError:
             advice = "Put a backup back, or move it away."
             raise Refused("journal-damaged", f"{notes} on the controller is damaged", advice) from None
@@ -38,6 +38,16 @@ def with_kept(name: str, snapshot: Snapshot, settings: Settings) -> Snapshot:
 
 def lasting(journal: JournalOverview) -> Notes:
     return Notes(**{name: getattr(journal, name) for name in LASTING})
+
+
+def _read(path: Path | None) -> str | None:
+    try:
+        return path.read_text("utf-8", "replace") if path else None
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        evidence = f"its root is in RAM, and the controller could not read {path}: {error.strerror}"
+        raise Refused("bad-setting", evidence, "Make it readable, or correct p2p_baselines.") from None
 
 
 def write(path: Path, text: str) -> None:

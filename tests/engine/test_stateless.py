@@ -112,3 +112,10 @@ def test_a_reboot_loses_neither_our_drain_nor_the_failure(make_node, tmp_path):
     assert audit(node).health == "sound"
     (tmp_path / "baselines/node-1.notes.json").write_text("{")
     assert "node-1.notes.json" in finding(audit(node), "journal-damaged").evidence
+
+
+@pytest.mark.parametrize("name", ["node-1.json", "node-1.notes.json"])
+def test_a_kept_file_that_cannot_be_read_is_named(make_node, tmp_path, name):
+    (tmp_path / "kept" / name).mkdir(parents=True)
+    report = audit(make_node(IN_RAM), baselines=tmp_path / "kept")
+    assert not report.succeeded and name in finding(report, "bad-setting").evidence
