@@ -24,7 +24,12 @@ WHAT_HAPPENS = {
     "loss": "packets are lost",
     "no-connection": "no connection can be made",
 }
-CHECK_NODE = ("Check this node's cards, cables, MTU and firewall (`ibstat`, `ip -s link`), then ", AGAIN, ".")
+CHECK_NODE = (
+    "Check this node's cards, cables, MTU and firewall (`ibstat`, `ip -s link`), and its switch's uplink "
+    "if no node that passed shares that, then ",
+    AGAIN,
+    ".",
+)
 CHECK_PATH = ("Check the routes, firewall rules and switches between them, then ", AGAIN, ".")
 CHECK_NVLINK = ("Check `nvidia-imex-ctl -N`, `nvidia-smi nvlink -s` and its switches, then ", AGAIN, ".")
 CHECK_SPEED = "Check the switches and PCIe links. If that speed is right, set p2p_cluster_min_gb_per_s."

@@ -175,8 +175,10 @@ def _joined(words: Iterable[str]) -> str:
 
 
 def _not_passed_on(action: Action) -> tuple[str, ...]:
-    """A loss of hardware is accepted by one run, and its repeats."""
-    return action.unset if action.kind == "again" else (*action.unset, "p2p_accept_less_hardware")
+    """A loss of hardware is accepted by one run, and its repeats. Only a rollback has a target."""
+    if action.kind == "again":
+        return action.unset
+    return (*action.unset, "p2p_accept_less_hardware", *([] if action.kind == "roll-back" else [TARGET]))
 
 
 def _deploy_file(name: str, running: Sequence[str]) -> str:

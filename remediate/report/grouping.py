@@ -52,7 +52,9 @@ def _blurred(entry: Entry, node: NodeReport) -> Entry:
     text = entry.text
     if node.name in text:
         text = re.sub(rf"(?<!\w){re.escape(node.name)}(?!\w)", "", text)
-    return entry._replace(text=_FIGURES.sub("#", text))
+    # A command that suits one node may harm another, so only the words around it may differ.
+    commands = tuple(part for part in entry.advice if not isinstance(part, str))
+    return entry._replace(text=_FIGURES.sub("#", text), advice=commands)
 
 
 _NUMBER = re.compile(r"([0-9]{1,18})")

@@ -17,9 +17,11 @@ def render(report: Report) -> str:
     verify = _judged if goal == "verify" else _incidental
     if goal != "cluster":  # its results say nothing of a node's own GPUs
         root.append(_suite("verification", [verify("verification", node, report) for node in nodes], report))
-    if report.interrupted or not nodes:
+    stopped = report.stopped if all(node.succeeded for node in nodes) else None  # else their cases tell
+    if report.interrupted or stopped or not nodes:
         case = Element("testcase", classname="remediate.run", name="run")
-        SubElement(case, "error", message="the run was interrupted" if report.interrupted else "no nodes")
+        message = "the run was interrupted" if report.interrupted else stopped or "no nodes"
+        SubElement(case, "error", message=printable(message))
         root.append(_suite("run", [case], report))
     _count(root, report)
     indent(root)

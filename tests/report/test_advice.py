@@ -106,3 +106,9 @@ def test_another_deploy_is_not_told_to_overwrite_this_ones_report():
     deploys = Deploys("hosts.py", ["deploy/audit.py"], data=["p2p_report=audit.json", "p2p_reboot=true"])
     assert spelled(deploys, REPAIR).endswith("fix_p2p.py --data p2p_reboot=true`")
     assert "p2p_report=audit.json" in spelled(deploys, AGAIN)
+
+
+def test_only_a_rollback_is_told_what_to_roll_back_to():
+    deploys = Deploys("hosts.py", ["deploy/rollback.py"], data=["p2p_rollback_to=original"])
+    assert "p2p_rollback_to" not in spelled(deploys, REPAIR)
+    assert "p2p_rollback_to=original" in spelled(deploys, AGAIN)

@@ -102,6 +102,7 @@ def test_junit_fails_an_audit_with_a_fault_and_an_interrupted_run():
     faulty = samples.NodeReport(name="a", findings=failing("a").findings)
     assert verdicts(report_of(faulty, mode="audit"))["audit", "a"] == "Failure"
     assert verdicts(report_of(passing("a"), interrupted=True))["run", "run"] == "Error"
+    assert verdicts(report_of(passing("a"), stopped="the budget is spent"))["run", "run"] == "Error"
 
 
 def test_junit_survives_hostile_text():

@@ -11,10 +11,11 @@ from remediate.engine.node_report import node_report
 from remediate.engine.steps.repair import Repair
 from remediate.engine.steps.rollback import Rollback
 from remediate.fixes.declared import LADDER
+from remediate.model.advice import from_markup
 from remediate.model.findings import Finding
 from remediate.model.report import PlannedChange
 from remediate.planning.plan import Goal
-from remediate.report import terminal, verification_page
+from remediate.report import grouping, terminal, verification_page
 from remediate.report.grouping import in_ranges
 from remediate.report.plain_words import TERMS
 from remediate.report.printer import Printer
@@ -107,6 +108,13 @@ def test_two_hundred_nodes_fit_a_few_screens_and_are_all_named():
 def test_folding_keeps_each_failing_pair():
     text = unwrapped(shown(report_of(*samples.two_hundred().nodes, failing("gpu-300", (3, 2)))))
     assert "gpu-300: copy corrupts data from GPU 3 to GPU 2" in text
+
+
+@pytest.mark.parametrize(("advice", "sections"), [("End pid {}.", 1), ("Run `kill {}`.", 30)])
+def test_advice_folds_unless_its_commands_differ(advice, sections):
+    findings = [Finding.fault("busy", "in use", from_markup(advice.format(pid))) for pid in range(30)]
+    nodes = [but(failing(f"n{pid}"), findings=(finding,)) for pid, finding in enumerate(findings)]
+    assert len(grouping.sections(report_of(*nodes))) == sections
 
 
 def test_a_fleet_of_unlike_failures_is_cut_short_and_says_so():
