@@ -1,4 +1,4 @@
-"""The causes and signatures of the TOML files beside this one. docs/explain.md describes their keys."""
+"""The causes and signatures of the TOML files beside this one. docs/architecture.md describes their keys."""
 
 import functools
 import re
