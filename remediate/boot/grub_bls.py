@@ -66,7 +66,7 @@ class GrubBls(GrubChain, EntryChain):
 
     def __init__(self, snapshot: Snapshot) -> None:
         super().__init__(snapshot)
-        files = tuple((entry.id, entry.text) for entry in self.entries)
+        files = tuple((entry.id, entry.text) for entry in self._entry_files())
         self.folder = GrubFolder(snapshot, _menu_folder(snapshot), files)
         self.environment_path = f"{self.folder.path}/grubenv"
 
@@ -74,10 +74,12 @@ class GrubBls(GrubChain, EntryChain):
         hidden = FOLDER in self.snapshot.boot.unreadable  # only root may look into it
         return started_by_grub(self.snapshot) and (hidden or bool(BLSCFG.search(self.folder.script)))
 
+    def _entry_files(self) -> list[LoaderEntry]:
+        return [LoaderEntry(path, text) for path, text in self.files.items() if path.startswith(ENTRIES)]
+
     @cached_property
     def entries(self) -> Sequence[LoaderEntry]:
-        found = (LoaderEntry(path, text) for path, text in self.files.items() if path.startswith(ENTRIES))
-        return [entry for entry in found if entry.value("linux")]
+        return [entry for entry in self._entry_files() if entry.value("linux")]
 
     @cached_property
     def _variables(self) -> dict[str, str]:
@@ -107,6 +109,7 @@ class GrubBls(GrubChain, EntryChain):
                 f"GRUB's default entry, {title!r}, is none of this system's in {ENTRIES}",
                 "Make one of those the default with `grubby --set-default`.",
             )
+        _refuse_nameless_files(default)
         return chosen, default
 
     def check(self) -> None:
@@ -185,11 +188,20 @@ class GrubBls(GrubChain, EntryChain):
     def trial(self, trial: Trial, rendered: str) -> TrialPlan:
         kept = GrubBls(with_writes(self.snapshot, self.keep(trial.arguments)))
         running = self.running_entry(self._default())
+        _refuse_nameless_files(running)
         like = next((each for each in self.folder.setup.choices() if each.entry.id == running.id), None)
         if like is None:
             raise RefusedSettings(f"GRUB cannot start the running kernel's entry, {running.path}", CORRECT)
         plan = self.folder.plan_trial(trial, like, kept.next_boot().args, {})
         return plan.model_copy(update={"steps": (*self.shield_from_trial(), *plan.steps)})
+
+
+def _refuse_nameless_files(entry: LoaderEntry) -> None:
+    """For an empty value, `blscfg` writes a path that names the device alone, and so no file."""
+    keys = blscfg.keys_of(entry.text)
+    for key, values in ("linux", keys.get("linux", [])[:1]), ("initrd", keys.get("initrd", [])):
+        if "" in values:
+            raise RefusedSettings(f"{entry.path} has an empty `{key}` line, so it may not boot", CORRECT)
 
 
 def _refers_to_kernelopts(entry: LoaderEntry) -> bool:

@@ -49,6 +49,30 @@ def test_an_entry_ends_at_its_first_empty_line_as_for_blscfg(make_node):
     assert (fix(node).outcome, node.boots) == ("refused", [])
 
 
+@pytest.mark.parametrize("key", ["initrd", "linux"])
+def test_a_default_entry_that_loads_a_file_with_no_name_is_refused(make_node, key):
+    node = make_node(NODES["rocky-9"])
+    path = f"/boot/loader/entries/{MACHINE_ID}-{node.machine.kernel}.conf"
+    replace_in(node, path, f"\n{key} ", f"\n{key}  \n{key} ")
+    assert next_boot(snapshot_of(node)) is None
+    report = fix(node)
+    assert (report.outcome, node.boots) == ("refused", [])
+    assert key == "linux" or f"{path} has an empty `initrd` line" in report.model_dump_json()
+
+
+def test_an_empty_initrd_line_in_another_entry_is_no_obstacle(make_node):
+    node = make_node(NODES["rocky-9"])
+    replace_in(node, f"/boot/loader/entries/{MACHINE_ID}-0-rescue.conf", "\ninitrd ", "\ninitrd  \ninitrd ")
+    assert fix(node).outcome == "repaired"
+
+
+def test_an_entry_with_an_empty_linux_line_has_its_place_in_the_menu(make_node):
+    node = make_node(NODES["rocky-9"])
+    node.disk.write(f"/boot/loader/entries/{MACHINE_ID}-{NEWER_KERNEL}.conf", "title New\nlinux  \n")
+    node.loader.set_environment(saved_entry="1")
+    assert next_boot(snapshot_of(node)).kernel == node.machine.kernel
+
+
 def test_the_entries_in_zfss_history_function_are_none(make_node):
     node = make_node(NODES["grub"], boot_storage="zfs", uefi=True)
     old = node.machine.kernel

@@ -10,7 +10,10 @@ Keys = dict[str, list[str]]
 
 
 def keys_of(text: str) -> Keys:
-    """Read an entry. GRUB stops at the first line that has no value, even an empty one."""
+    """Read an entry. GRUB stops at the first line that has no value, even an empty one.
+
+    Two blanks after a key do count as a value, which is empty.
+    """
     keys: Keys = {}
     for line in text.replace("\r", "").split("\n"):
         if line.lstrip().startswith("#"):
@@ -45,7 +48,7 @@ def _first(keys: Keys, name: str) -> str:
 
 def _entry(identity: str, keys: Keys, variables: Mapping[str, str]) -> MenuEntry:
     image, initrds = _first(keys, "linux").strip(), keys.get("initrd", [])
-    beside = (initrds or [image])[0].split()[0].rpartition("/")[0]
+    beside = [*" ".join(initrds).split(), image][0].rpartition("/")[0]
     paths = [f"{beside}/{name}" for name in variables.get("early_initrd", "").split()]
     paths += expanded(" ".join(initrds), variables).split()
     shared_tree = variables.get("devicetree") and f"{image.rpartition('/')[0]}/{variables['devicetree']}"
