@@ -2,17 +2,29 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import json
 import os
 import select
 import signal
+import threading
 import time
-from typing import Any, Callable
+from typing import Any, Callable, Sequence
 
 from .errors import AgentError
 from .process import OUTPUT_LIMIT, Account
+from .system import System
 
 NO_ANSWER = "no usable answer"  # the fork died, or said too much
+MOST_THREADS = 64
+# /proc/PID/cmdline, environ and maps wait for a lock that a thread stuck in the kernel may hold.
+MEMORY_SECONDS = 2.0
+REPLY_SECONDS = 5.0
+
+
+class NeverHangs:
+    """Marks a simulated `System`, for which `each` need not fork the controller."""
 
 
 def run(work: Callable[[], Any], seconds: float, account: Account | None = None) -> Any:
@@ -34,6 +46,43 @@ def run(work: Callable[[], Any], seconds: float, account: Account | None = None)
     if "error" in reply:
         raise AgentError(reply["error"])
     return reply["value"]
+
+
+def each(
+    system: System,
+    work: Callable[[Any], Any],
+    items: Sequence[Any],
+    seconds: float,
+    account: Account | None = None,
+) -> list[Any]:
+    """Return `work(item)` for each item, or None where that hung or failed.
+
+    The items share a fork and a deadline, but have a thread each, so one that hangs hides no other.
+    """
+    if isinstance(system, NeverHangs):
+        return list(map(work, items))
+    results: list[Any] = [None] * len(items)
+    for start in range(0, len(items), MOST_THREADS):
+        batch = slice(start, start + MOST_THREADS)
+        in_threads = functools.partial(_in_threads, work, items[batch], seconds)
+        with contextlib.suppress(AgentError, OSError):
+            results[batch] = run(in_threads, seconds + REPLY_SECONDS, account)
+    return results
+
+
+def _in_threads(work: Callable[[Any], Any], items: Sequence[Any], seconds: float) -> list[Any]:
+    results: list[Any] = [None] * len(items)
+
+    def take(at: int) -> None:
+        results[at] = work(items[at])
+
+    threads = [threading.Thread(target=take, args=(at,)) for at in range(len(items))]
+    for thread in threads:
+        thread.start()
+    deadline = time.monotonic() + seconds
+    for thread in threads:
+        thread.join(max(deadline - time.monotonic(), 0))
+    return results
 
 
 def _serve(work: Callable[[], Any], account: Account | None, writer: int) -> None:

@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 from remediate.agent.bundle import BOOTSTRAP
+from remediate.agent.forked import NeverHangs
 from remediate.agent.probe.boot import READ_GRUB_SETTINGS
 from remediate.agent.process import Account, Completed
 from remediate.agent.system import NOT_FOUND, READ_LIMIT, System
@@ -22,7 +23,7 @@ WEDGED_PID = 6006
 SECONDS_TO_START_A_GPU = 3.75
 
 
-class SimSystem(System):
+class SimSystem(System, NeverHangs):
     """Keeps files in the node's folder, takes the time from its clock, and runs models of its tools."""
 
     def __init__(self, node: Computer) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import os
 import re
@@ -44,11 +45,9 @@ class Finder:
     def __init__(self, system: System) -> None:
         self._system, self._all = system, processes.every(system)
         living = [p for p in self._all.values() if p.state not in processes.DEAD and p.pid != os.getpid()]
-        found = {
-            p.pid: processes.environment(system, p) for p in living if processes.is_python(system, p.pid)
-        }
-        self._environments = {pid: env for pid, env in found.items() if env is not None}
-        self.unreadable = sorted(found.keys() - self._environments.keys())
+        pythons = [p.pid for p in living if processes.is_python(system, p.pid)]
+        self._environments = processes.environments(system, pythons)
+        self.unreadable = sorted(pythons - self._environments.keys())
 
     def all_jobs(self) -> list[Job]:
         jobs = self._launched()
@@ -56,7 +55,7 @@ class Finder:
         others = [pid for pid in self._environments if not taken.intersection(self._lineage(pid))]
         on_gpus = [pid for pid in others if activity.holds_gpu(self._system, pid)]
         # Without a launcher or a GPU, only the library shows a job. Beside a real one, that is a bystander.
-        loose = on_gpus if jobs or on_gpus else [pid for pid in others if self.maps(pid, "libtorch")]
+        loose = on_gpus if jobs or on_gpus else [pid for pid in others if pid in self._with_torch]
         tops = {self._server_of(pid) for pid in loose}
         outermost = [top for top in sorted(tops) if len(tops.intersection(self._lineage(top))) == 1]
         return jobs + [job for job in map(self._without_launcher, outermost) if taken.isdisjoint(job.pids)]
@@ -77,8 +76,9 @@ class Finder:
             return None
         raise AgentError(f"process {pid} is no Python program, and has started none")
 
-    def maps(self, pid: int, pattern: str) -> bool:
-        return bool(re.search(pattern, processes.from_memory(self._system, self._all[pid], "maps") or ""))
+    @functools.cached_property
+    def _with_torch(self) -> set[int]:
+        return processes.with_library(self._system, list(self._environments), "libtorch")
 
     def _lineage(self, pid: int) -> Iterator[int]:
         while pid in self._all:
@@ -91,7 +91,7 @@ class Finder:
 
     def _top_python(self, pid: int) -> int:
         """Climb from a worker to the process that spawned it."""
-        while (parent := self._all[pid].parent) in self._environments and self.maps(parent, "libtorch"):
+        while (parent := self._all[pid].parent) in self._environments and parent in self._with_torch:
             pid = parent
         return pid
 

@@ -8,11 +8,9 @@ import time
 from typing import NamedTuple
 
 from .. import forked
-from ..errors import AgentError
 from ..process import Account
 from ..system import System
 
-STUCK_SECONDS = 1.0
 UNINTERRUPTIBLE, STOPPED, DEAD = "D", "Tt", "ZX"
 FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC
 PYTHON_NAMES = r"python|pt_main_thread|pt_elastic|torchrun|vllm|VLLM::|sglang::|ray::"
@@ -45,21 +43,25 @@ def is_python(system: System, pid: int) -> bool:
     return bool(re.match(PYTHON_NAMES, program.rpartition("/")[2]))
 
 
-def from_memory(system: System, process: Process, name: str) -> str | None:
-    """Read environ, cmdline or maps. Each waits for a lock that a process stuck in the kernel may hold."""
-    path = f"/proc/{process.pid}/{name}"
-    if process.state != UNINTERRUPTIBLE:
-        return system.text(path)
-    try:
-        text: str | None = forked.run(lambda: system.text(path), STUCK_SECONDS)
-    except AgentError:
-        return None
-    return text
+def environments(system: System, pids: list[int]) -> dict[int, dict[str, str]]:
+    """Return those that can be read. A process's state does not tell: any of its threads may be stuck."""
+    texts = forked.each(system, system.text, [f"/proc/{pid}/environ" for pid in pids], forked.MEMORY_SECONDS)
+    return {
+        pid: dict(entry.partition("=")[::2] for entry in text.split("\0") if entry)
+        for pid, text in zip(pids, texts)
+        if text is not None
+    }
 
 
-def environment(system: System, process: Process) -> dict[str, str] | None:
-    text = from_memory(system, process, "environ")
-    return None if text is None else dict(entry.partition("=")[::2] for entry in text.split("\0") if entry)
+def with_library(system: System, pids: list[int], library: str) -> set[int]:
+    """Return those that are seen to have loaded it."""
+
+    def has_it(pid: int) -> bool:
+        return library in (system.text(f"/proc/{pid}/maps") or "")
+
+    return {
+        pid for pid, found in zip(pids, forked.each(system, has_it, pids, forked.MEMORY_SECONDS)) if found
+    }
 
 
 def wakeups(system: System, pid: int) -> tuple[int, int]:

@@ -43,7 +43,7 @@ def sample(system: System, request: SampleRequest) -> dict[str, Any]:
     with _py_spy(system, request) as py_spy:
         if py_spy is None:
             return {**reply, "needs_py_spy": os.uname().machine}
-        watches = {r.process.pid: _Watch(system, finder, r) for job in jobs for r in job.ranks.values()}
+        watches = {r.process.pid: _Watch(system, r) for job in jobs for r in job.ranks.values()}
         before = [_ask_nccl(system, job) for job in jobs]
         gpus = _watch_all(system, list(watches.values()), py_spy, request["seconds"])
     reply["jobs"] = [_describe(job, watches, gpus) for job in jobs]
@@ -80,11 +80,12 @@ def _py_spy(system: System, request: SampleRequest) -> Iterator[str | None]:
 class _Watch:
     """Collects what is seen of one rank while it is sampled, and describes that for the reply."""
 
-    def __init__(self, system: System, finder: Finder, rank: Rank) -> None:
+    def __init__(self, system: System, rank: Rank) -> None:
         self._system, self.rank, self.pid = system, rank, rank.process.pid
         # Where there is no driver to hold open, as under WSL, CUDA's runtime has to do as a sign.
         self.uses_gpu = activity.holds_gpu(system, self.pid) or (
-            not system.exists("/dev/nvidia-uvm") and finder.maps(self.pid, "libcudart")
+            not system.exists("/dev/nvidia-uvm")
+            and bool(processes.with_library(system, [self.pid], "libcudart"))
         )
         self.states: set[str] = set()
         self.wakeups = (0, 0)

@@ -7,6 +7,7 @@ import signal
 import struct
 from typing import Any, Iterable
 
+from .. import forked
 from ..disruption import is_job
 from ..system import System
 from . import blockers, workloads
@@ -44,7 +45,17 @@ def read(system: System) -> dict[str, Any]:
     }
 
 
-def describe_process(system: System, pid: int) -> dict[str, Any]:
+def describe_processes(system: System, pids: Iterable[int]) -> dict[int, dict[str, Any]]:
+    return {pid: _describe(system, pid, command) for pid, command in _commands(system, pids).items()}
+
+
+def _commands(system: System, pids: Iterable[int]) -> dict[int, str | None]:
+    """Read command lines. That of a process which has ended, or is stuck in the kernel, is None."""
+    paths = {pid: f"/proc/{pid}/cmdline" for pid in pids}
+    return dict(zip(paths, forked.each(system, system.text, list(paths.values()), forked.MEMORY_SECONDS)))
+
+
+def _describe(system: System, pid: int, command: str | None) -> dict[str, Any]:
     info = system.stat(f"/proc/{pid}")
     account = system.account(info.st_uid) if info else None
     pending = re.findall(r"(?m)^(?:Sig|Shd)Pnd:\s*([0-9a-f]+)$", system.text(f"/proc/{pid}/status") or "")
@@ -53,19 +64,19 @@ def describe_process(system: System, pid: int) -> dict[str, Any]:
         "name": system.value(f"/proc/{pid}/comm"),
         "user": account.name if account else None,
         "killed": any(int(mask, 16) >> (signal.SIGKILL - 1) & 1 for mask in pending),
-        "program": workloads.program_of(system.text(f"/proc/{pid}/cmdline") or ""),
+        "program": workloads.program_of(command or ""),
         "server": workloads.server_of(system, pid),
     }
 
 
 def _running_vms(system: System, programs: Iterable[tuple[str, str]]) -> list[str]:
     names = []
-    for pid, program in programs:
-        if VM_PROGRAMS.match(program):
-            command = system.text(f"/proc/{pid}/cmdline") or ""
-            name = re.search(r"\0-name\0(?:guest=)?([^,\0]+)", command)
-            if command:  # kernel threads have none
-                names.append(name.group(1) if name else f"{program} (pid {pid})")
+    candidates = {int(pid): program for pid, program in programs if VM_PROGRAMS.match(program)}
+    for pid, command in _commands(system, candidates).items():
+        # A kernel thread's is empty. One that cannot be read may be a VM's.
+        if command != "" and system.exists(f"/proc/{pid}"):
+            name = re.search(r"\0-name\0(?:guest=)?([^,\0]+)", command or "")
+            names.append(name.group(1) if name else f"{candidates[pid]} (pid {pid})")
     return names
 
 
@@ -99,7 +110,8 @@ def has_job(system: System) -> bool:
 
 
 def _cuda_processes(system: System, programs: Iterable[tuple[str, str]]) -> list[dict[str, Any]]:
-    return [describe_process(system, int(pid)) for pid, _ in programs if holds_gpu(system, int(pid))]
+    holders = (int(pid) for pid, _ in programs if holds_gpu(system, int(pid)))
+    return list(describe_processes(system, holders).values())
 
 
 def holds_gpu(system: System, pid: int) -> bool:

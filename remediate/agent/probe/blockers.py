@@ -56,7 +56,7 @@ def package_locks(system: System) -> list[dict[str, Any]] | None:
         for path, info in files.items()
         if int(inode) == info.st_ino
         # On btrfs and overlays, `stat` gives another device than this table does.
-        and (os.makedev(int(major, 16), int(minor, 16)) == info.st_dev or _has_open(system, pid, info))
+        and (os.makedev(int(major, 16), int(minor, 16)) == info.st_dev or _has_open(system, pid, path, info))
     ]
     owners = ((path, system.value(path) or "") for path in PID_FILES)
     held += [(path, pid) for path, pid in owners if pid.isdigit() and system.exists(f"/proc/{pid}")]
@@ -64,8 +64,11 @@ def package_locks(system: System) -> list[dict[str, Any]] | None:
     return [{"path": path, "holder": system.value(f"/proc/{pid}/comm")} for path, pid in held]
 
 
-def _has_open(system: System, pid: str, file: os.stat_result) -> bool:
-    opened = (system.stat(f"/proc/{pid}/fd/{name}") for name in system.listdir(f"/proc/{pid}/fd"))
+def _has_open(system: System, pid: str, path: str, file: os.stat_result) -> bool:
+    links = (f"/proc/{pid}/fd/{name}" for name in system.listdir(f"/proc/{pid}/fd"))
+    # By name first: its other files, such as a log in a home, may be on a server that hangs.
+    ending = "/" + os.path.basename(path)
+    opened = (system.stat(link) for link in links if (system.readlink(link) or "").endswith(ending))
     return any(each and os.path.samestat(each, file) for each in opened)
 
 

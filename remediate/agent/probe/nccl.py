@@ -66,10 +66,10 @@ def _in_homes(system: System, mounts: Mounts) -> dict[str, str]:
 
 
 def _on_local_disk(system: System, mounts: Mounts, path: str) -> bool:
-    """Whether a path is on a local disk, and has no link that could lead to a server."""
-    parts = path.rstrip("/").split("/")
-    steps = ("/".join(parts[:end]) for end in range(2, len(parts) + 1))
-    return holding(mounts, "/" + path.strip("/")).is_local and not any(map(system.readlink, steps))
+    """Whether each step of a path is on a local disk, and is no link that could lead to a server."""
+    parts = path.strip("/").split("/")
+    steps = ("/" + "/".join(parts[:end]) for end in range(1, len(parts) + 1))
+    return all(holding(mounts, step).is_local and not system.readlink(step) for step in steps)
 
 
 def _text(system: System, path: str) -> str:

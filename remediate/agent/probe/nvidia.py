@@ -8,7 +8,7 @@ from typing import Any
 from .. import gpu_operator
 from ..packages import modules
 from ..system import System
-from .activity import describe_process
+from .activity import describe_processes
 
 VERSION = re.compile(r"\b\d{3}\.\d+(?:\.\d+)?\b")
 # Without persistence mode, NVML has to start each GPU first, which takes 3 to 4 s.
@@ -40,10 +40,14 @@ def read_nvml(system: System, seconds: float) -> dict[str, Any]:
     began, gpus = system.now(), len(system.listdir("/proc/driver/nvidia/gpus"))
     nvml = system.nvml(seconds + SECONDS_PER_GPU * min(gpus, MOST_GPUS), gpu_operator.nvml_library(system))
     nvml["slow"] = system.now() - began > SLOW_SECONDS
+    seen = (
+        pid for gpu in nvml["gpus"] for pid in (*(gpu.get("pids") or ()), *dict(gpu.get("graphics") or ()))
+    )
+    described = describe_processes(system, seen)
     for gpu in nvml["gpus"]:
         drawing = dict(gpu.get("graphics") or ())
         gpu["processes"], gpu["graphics_processes"] = (
-            [{**describe_process(system, pid), "graphics_bytes": drawing.get(pid)} for pid in pids]
+            [{**described[pid], "graphics_bytes": drawing.get(pid)} for pid in pids]
             for pids in (gpu.get("pids") or (), drawing)
         )
         gpu["processes_known"] = gpu.get("pids") is not None

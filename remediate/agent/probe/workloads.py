@@ -10,9 +10,11 @@ import json
 import re
 from typing import Any, Iterator
 
+from .. import forked
 from ..system import System
 
 DOCKER, PODMAN = "/var/lib/docker", "/var/lib/containers/storage"
+HOME_SECONDS = 2.0
 # By a command line or an image's name. The first match wins.
 PROGRAMS = {
     "llama.cpp": r"llama[-.](server|cli|bench|cpp)",
@@ -31,9 +33,10 @@ _STARTS_JOBS = re.compile(
 
 
 def read(system: System) -> dict[str, Any]:
-    images = sorted({name for name in _images(system) if HAS_TORCH.search(name) or program_of(name)})
-    login = system.account(system.environment().get("SUDO_USER") or system.uid)
-    built = system.glob(f"{login.home}/llama.cpp/build/bin/llama-*") if login else []
+    built, pulled = _in_home(system)
+    images = sorted(
+        {name for name in (*_images(system), *pulled) if HAS_TORCH.search(name) or program_of(name)}
+    )
     installed = [*images, *built, *filter(None, map(system.which, ("llama-server", "llama-cli", "vllm")))]
     programs = sorted({program for program in map(program_of, installed) if program})
     return {"workloads": {"programs": programs, "images": list(filter(HAS_TORCH.search, images))}}
@@ -59,10 +62,26 @@ def _images(system: System) -> Iterator[str]:
         yield from (tag for tag in tags if "@" not in tag)
     for path in system.glob(f"{DOCKER}/containers/*/config.v2.json"):  # containerd's store has no such list
         yield stored(system, path, "Config", "Image") or ""
+    yield from _podmans_images(system, PODMAN)
+
+
+def _podmans_images(system: System, store: str) -> list[str]:
+    lists = (stored(system, path) or () for path in system.glob(f"{store}/*-images/images.json"))
+    return [name for images in lists for image in images for name in image.get("names", ())]
+
+
+def _in_home(system: System) -> tuple[list[str], list[str]]:
+    """List the login's own builds and images. Its home may be on a server that hangs, or refuses root."""
     login = system.account(system.environment().get("SUDO_USER") or system.uid)
-    for store in PODMAN, f"{login.home if login else ''}/.local/share/containers/storage":
-        for path in system.glob(f"{store}/*-images/images.json"):
-            yield from (name for image in stored(system, path) or () for name in image.get("names", ()))
+    if not login:
+        return [], []
+    searches = (
+        lambda: system.glob(f"{login.home}/llama.cpp/build/bin/llama-*"),
+        lambda: _podmans_images(system, f"{login.home}/.local/share/containers/storage"),
+    )
+    owner = login if login.uid and not system.uid else None
+    built, pulled = forked.each(system, lambda search: search(), searches, HOME_SECONDS, owner)
+    return built or [], pulled or []
 
 
 def server_of(system: System, pid: int) -> dict[str, Any] | None:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
-from typing import Iterator, NamedTuple
+from typing import Callable, Iterator, NamedTuple, Sequence
 
+from .. import forked
 from ..process import Account
 from ..system import System
 
@@ -72,8 +73,9 @@ def search(system: System, preferred: Account | None, other_homes: bool) -> Iter
     """Yield each installation, best places first. It is lazy, so most nodes' other homes go unread."""
     if preferred:
         yield from in_home(system, preferred)
-    for prefix in (*SYSTEM_PREFIXES, *_SHARED_PREFIXES):
-        yield from (each for each in under(system, prefix) if not each.python.startswith(OWN_PREFIX + "/"))
+    for prefixes in SYSTEM_PREFIXES, _SHARED_PREFIXES:
+        found = _in_time(system, lambda prefix: under(system, prefix), prefixes)
+        yield from (each for each in found if not each.python.startswith(OWN_PREFIX + "/"))
     deadline = system.now() + ALL_HOMES_SECONDS
     for account in _home_owners(system) if other_homes else ():
         if account != preferred and system.now() < deadline:
@@ -86,13 +88,27 @@ def under(system: System, prefix: str) -> list[Installation]:
     return [each for each in _parse(system, files, None) if system.exists(each.python)]
 
 
+def _in_time(
+    system: System, find: Callable[[str], list[Installation]], places: Sequence[str]
+) -> list[Installation]:
+    """Search each place, and pass over those that lead to a server which does not answer."""
+    return [
+        Installation(*row) for rows in forked.each(system, find, places, HOME_SECONDS) for row in rows or ()
+    ]
+
+
 def in_home(system: System, account: Account) -> list[Installation]:
-    if not system.exists(account.home) or account.home == "/":
+    if not account.home.strip("/"):
         return []
     if account.uid == system.uid:
-        prefixes = [f"{account.home}/{prefix}" for prefix in _HOME_PREFIXES]
-        prefixes += (system.text(f"{account.home}/.conda/environments.txt") or "").split()
-        return [each._replace(owner=account) for prefix in prefixes for each in under(system, prefix)]
+        listed = f"{account.home}/.conda/environments.txt"
+
+        def find(place: str) -> list[Installation]:
+            prefixes = (system.text(listed) or "").split() if place == listed else [place]
+            return [each for prefix in prefixes for each in under(system, prefix)]
+
+        places = [*(f"{account.home}/{prefix}" for prefix in _HOME_PREFIXES), listed]
+        return [each._replace(owner=account) for each in _in_time(system, find, places)]
     if system.uid != 0:
         return []
     # As its owner: root may be refused on NFS, and should not follow a user's links.
@@ -109,7 +125,8 @@ def in_home(system: System, account: Account) -> list[Installation]:
 def _home_owners(system: System) -> list[Account]:
     accounts = system.people()
     # Directory services often list nobody, yet answer for a name.
-    accounts += filter(None, map(system.account, system.listdir("/home")))
+    [names] = forked.each(system, system.listdir, ["/home"], HOME_SECONDS)
+    accounts += filter(None, map(system.account, names or ()))
     return sorted(set(accounts), key=lambda account: account.uid)
 
 

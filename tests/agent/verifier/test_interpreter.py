@@ -96,7 +96,8 @@ def test_shared_environments_are_found(node, prefix):
 @pytest.mark.parametrize("prefix", [".venv", "my work/.venv", "miniconda3/envs/train", ".conda/envs/a"])
 def test_a_home_is_read_and_run_as_its_owner(node, prefix):
     node.install(f"/home/bob/{prefix}")
-    assert (node.chosen(), node.homes_read) == ((f"/home/bob/{prefix}/bin/python", "bob"), ["bob"])
+    assert node.chosen() == (f"/home/bob/{prefix}/bin/python", "bob")
+    assert node.homes_read == ["alice", "bob"]
 
 
 def test_a_users_own_packages_go_with_the_systems_python(node):
