@@ -11,7 +11,7 @@ from remediate.local.console import Console
 from remediate.local.run import LocalRun
 from remediate.model import Settings
 from remediate.report import files, messages
-from remediate.report.state import Message, Situation
+from remediate.report.situation import Message, Situation
 
 
 class ChangingCommand:

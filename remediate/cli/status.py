@@ -12,7 +12,7 @@ from remediate.engine.agent_client import AgentClient, NodeError
 from remediate.local.console import Console
 from remediate.model.advice import render
 from remediate.planning import history
-from remediate.report import plain_words, state
+from remediate.report import plain_words, standing
 from remediate.report.messages import SIMULATED
 
 STORED = {"id", "run", "time", "fix", "summary", "state", "paths", "cured", "by"}
@@ -31,10 +31,10 @@ def run(arguments: Namespace) -> int:
         raise ValueError(f"{snapshot.journal.damage}. {render(commands.spell(RECOVER_JOURNAL))}")
     changes = [entry for entry in snapshot.journal.changes if entry.was_kept or entry.state == "kept"]
     if not arguments.json:
-        story = state.story(snapshot, changes, settings)
+        story = standing.story(snapshot, changes, settings)
         Console(sys.stdout, commands).say([*story, *[SIMULATED] * machine.simulated])
         return 0
-    pending, measured = history.pending(snapshot), state.measured(snapshot)
+    pending, measured = history.pending(snapshot), standing.measured(snapshot)
     result = {
         "changes": [entry.model_dump(mode="json", include=STORED) for entry in changes],
         "pending": pending and pending.model_dump(mode="json"),

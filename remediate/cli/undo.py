@@ -10,7 +10,7 @@ from remediate.local.run import LocalRun
 from remediate.model import Refused
 from remediate.planning import undo_scope
 from remediate.report import messages
-from remediate.report.state import Messages, Situation
+from remediate.report.situation import Messages, Situation
 
 
 def run(arguments: Namespace) -> int:

@@ -13,10 +13,10 @@ from remediate.local.console import Console
 from remediate.local.run import LocalRun
 from remediate.model import Settings
 from remediate.model.advice import REPAIR, Parts
-from remediate.report import messages, plain_words, state, status, verification_page
+from remediate.report import messages, plain_words, standing, status, verification_page, way_round
 from remediate.report.advice import Commands
 from remediate.report.messages import SIMULATED
-from remediate.report.state import Situation
+from remediate.report.situation import Situation
 
 FAULT_IS_OPEN = "The checks pass, but the machine should take no jobs while a fault is open."
 OWN_SETTINGS = "They ran with your NCCL_ variables, ~/.nccl.conf or LD_PRELOAD. Jobs without those may fail."
@@ -76,13 +76,13 @@ def _next_step(now: Situation) -> Parts:
     if result.result == "fail" and now.snapshot:
         if unfinished := now.found("repair-unfinished"):
             if now.pending and now.pending.needs_reboot:
-                return state.to_finish(now.snapshot, now.pending, now.settings)
+                return standing.to_finish(now.snapshot, now.pending, now.settings)
             return unfinished[0].advice
         if obstacle and obstacle.cause == "acs" and not now.snapshot.journal.repairs:
             return REPAIR, ", which tries the cheaper cures first."
     knows_more = obstacle and (not result.advice or obstacle.cause in (result.cause, *vm_hosts.CAUSES))
     advice = (obstacle and knows_more and messages.what_to_do(now, obstacle)) or result.advice
-    return advice or (state.after_pass(now) if now.node.succeeded else (REPAIR, "."))
+    return advice or (way_round.after_pass(now) if now.node.succeeded else (REPAIR, "."))
 
 
 def _as_data(arguments: Namespace, settings: Settings) -> list[str]:

@@ -9,13 +9,14 @@ import gevent
 from remediate.engine import measuring, plans
 from remediate.engine.agent_client import NodeError, Unreachable
 from remediate.engine.kubernetes import Kubernetes
-from remediate.engine.rollout import Rank, Turn, canary_rank, hardware_kind
+from remediate.engine.rollout import Turn
 from remediate.engine.schedulers import Commands, Scheduler, Slurm
 from remediate.engine.session import NodeSession
 from remediate.model import Finding, Refused, Skipped, Verification
 from remediate.model.advice import AGAIN, VERIFY, VERIFY_CLUSTER
 from remediate.model.journal import DrainNote, Notes
 from remediate.planning import readiness, reboot_policy, verify_policy
+from remediate.planning.canaries import Rank, canary_rank, hardware_kind
 
 POLL_SECONDS = 5.0
 

@@ -6,78 +6,20 @@ A node waits only for nodes that have begun and can go on, so no order or batchi
 import bisect
 import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import gevent
 from gevent.event import Event
 
-from remediate.diagnosis import drivers, gpu_errors, hardware, links
-from remediate.diagnosis.evidence import Evidence
 from remediate.engine.agent_client import NodeError
-from remediate.model import Refused, Settings, Skipped, Snapshot
+from remediate.engine.capacity import Capacity, Limits
+from remediate.model import Refused, Skipped
 from remediate.model.advice import AGAIN
-from remediate.planning import verify_policy
+from remediate.planning.canaries import Rank
 from remediate.planning.search import Fixes
 from remediate.util.text import listed, natural
-
-Rank = tuple[object, ...]  # the lowest goes first
-SIGNS_OF_DAMAGE = (hardware.missing, gpu_errors.reported, links.lost_nvlinks, drivers.wedged)
-
-
-class Limits(NamedTuple):
-    max_down: int
-    failure_budget: int
-    # Unless someone chose the cap, faulty nodes leave room for one more. Else one would stop a small fleet.
-    cap_is_strict: bool = True
-
-
-class Capacity:
-    """Says whether more nodes may be taken out of service, or be put where they may have to stay out."""
-
-    def __init__(self, limits: Limits) -> None:
-        self.limits = limits
-        self.down: set[str] = set()
-        self.failed: list[str] = []  # their change has
-        self.passed: set[str] = set()
-        self.at_risk: set[str] = set()  # they are being measured or changed
-        self.staying_down: dict[str, bool] = {}  # each with whether that is for a fault of its own
-        self.active: list[str] = []  # the run is not done with these, so they may yet return
-
-    @property
-    def left(self) -> set[str]:
-        return self.staying_down.keys() - self.active
-
-    def has_room(self, names: Collection[str]) -> bool:
-        """Nodes that are measured together may exceed a lower cap, but then go alone."""
-        cap = max(self.limits.max_down, len(names))
-        if self.down.issuperset(names) or len(self.down.union(names)) <= cap:
-            return True
-        excused = {name for name in self.left if self.staying_down[name] and not self.limits.cap_is_strict}
-        return self._is_idle(names) and len((self.down - excused).union(names)) <= cap
-
-    def may_risk(self, names: Collection[str]) -> bool:
-        """Until nodes pass, no more are at stake than may fail. So a broken check cannot take the fleet."""
-        at_stake = {*self.at_risk, *self.staying_down, *self.failed}
-        most = self.limits.failure_budget + len(self.passed)
-        return at_stake.issuperset(names) or len(at_stake.union(names)) <= most
-
-    def spent_budget(self, but_for: Collection[str] = ()) -> str | None:
-        spent, budget = self.left.union(self.failed).difference(but_for), self.limits.failure_budget
-        said = f"the failure budget of {budget} is spent ({listed(sorted(spent), 5)})"
-        return said if len(spent) >= budget else None
-
-    def limit_against(self, names: Collection[str]) -> str | None:
-        """Name the limit that keeps these in service for good. One that is down already costs nothing."""
-        if self.staying_down.keys() >= set(names):
-            return None
-        if self._is_idle(names) and not self.has_room(names):
-            return f"as many nodes are down as p2p_max_down allows ({listed(sorted(self.left), 5)})"
-        return self.spent_budget(but_for=names)
-
-    def _is_idle(self, but_for: Collection[str]) -> bool:
-        return self.down <= self.left.union(but_for)
 
 
 @dataclass
@@ -287,19 +229,3 @@ class Rollout:
 def _stopped(reason: str, remark: str = "") -> Skipped:
     evidence = f"the rollout stopped before this node: {reason}"
     return Skipped("rollout-stopped", evidence, "Deal with that, then ", AGAIN, f" to resume.{remark}")
-
-
-def hardware_kind(snapshot: Snapshot, settings: Settings) -> tuple[str | None, ...]:
-    """Return a key that is the same for the nodes which share a canary."""
-    if snapshot.journal.maintenance:
-        return snapshot.journal.maintenance.kind
-    gpus = sorted(gpu.id for gpu in snapshot.gpus(settings.gpu_ids))
-    return (snapshot.board.title, snapshot.cpu.model, *gpus)
-
-
-def canary_rank(name: str, snapshot: Snapshot, settings: Settings) -> Rank:
-    """Sort key: healthy, idle nodes first, but for one that has yet to pass after a site's steps."""
-    evidence = Evidence(snapshot, settings, None)
-    is_damaged = any(found.severity != "note" for rule in SIGNS_OF_DAMAGE for found in rule(evidence))
-    is_busy = verify_policy.busy(snapshot, settings) is not None
-    return (snapshot.journal.maintenance is None, is_damaged, is_busy, natural(name))

@@ -1,179 +1,28 @@
 """One node in one run: its agent, our view of it, and the result so far."""
 
 import contextlib
-import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from remediate.agent.protocol import VerifyRequest
 from remediate.boot.chains import chain_of, cleanup_of_all
-from remediate.diagnosis import scope
 from remediate.engine import run_identity, stateless
 from remediate.engine.agent_client import AgentClient, NodeError, Transport, Unreachable
+from remediate.engine.node_result import NodeResult
+from remediate.engine.node_view import NodeView
 from remediate.engine.rollout import Rollout
 from remediate.fixes import install_torch
-from remediate.model import Cause, Finding, Notes, Refused, Settings, Skipped, Snapshot, Verification
+from remediate.model import Cause, Finding, Notes, Refused, Settings, Skipped, Snapshot
 from remediate.model.advice import AGAIN
-from remediate.model.cluster import Cluster
-from remediate.model.journal import Attempt, JournalEntry, JournalOverview, NewEntry
-from remediate.model.live import NodeSample
-from remediate.model.report import Outcome, PlannedChange
+from remediate.model.journal import JournalEntry, JournalOverview, NewEntry
+from remediate.model.report import Outcome
 from remediate.model.steps import Packages, Step
-from remediate.model.verification import WayRound
 from remediate.planning import verify_policy
 from remediate.planning.approval import Approval
 from remediate.planning.judge import Case, Purpose, Verdict, judge
 from remediate.planning.plan import Goal
 
-RECENT_SECONDS = 10
 OUTCOMES: dict[Cause, Outcome] = {"unreachable": "unreachable", "locked": "skipped", "drain": "skipped"}
-
-
-class NodeResult:
-    """What a run has done to one node, and met there, so far."""
-
-    def __init__(self) -> None:
-        self.outcome: Outcome = "unchanged"
-        self.incomplete = False  # something that was asked for did not happen, so later operations stay away
-        self.declined = False  # by the user, to whom we then say that nothing was changed
-        self.modified = False  # we have written to the node, or rebooted it
-        self.drained = False  # by us
-        self.reboots = 0
-        self.findings: tuple[Finding, ...] = ()
-        self.tried: tuple[Attempt, ...] = ()
-        self.plan: tuple[PlannedChange, ...] = ()
-        self.most_reboots = 0  # that the plan may take
-        self.changes: tuple[JournalEntry, ...] = ()  # kept or undone by this run
-        self.first_verification: Verification | None = None
-        self.with_others: Verification | None = None  # of collectives with other nodes
-        self.cluster: Cluster | None = None  # of all the nodes that were paired
-        self.way_round = WayRound()
-        self.sample = NodeSample()  # of its running jobs
-
-    def stop(self, outcome: Outcome, findings: Iterable[Finding]) -> None:
-        """End short of the goal. A refusal does not hide what was changed before it."""
-        if self.outcome == "unchanged" or outcome not in ("refused", "skipped"):
-            self.outcome = outcome
-        self.incomplete = True
-        self.add_findings(*findings)
-
-    def decline(self) -> None:
-        self.declined = True
-        self.stop("skipped", ())
-
-    def set_outcome(self, outcome: Outcome) -> None:
-        """Set the outcome without stopping. A later repair does not hide a workaround."""
-        if (self.outcome, outcome) != ("workaround", "repaired"):
-            self.outcome = outcome
-
-    def add_findings(self, *findings: Finding) -> None:
-        self.findings += tuple(finding for finding in findings if finding not in self.findings)
-
-    def remove_findings(self, cause: Cause) -> None:
-        self.findings = tuple(finding for finding in self.findings if finding.cause != cause)
-
-    def add_to_plan(self, *changes: PlannedChange) -> None:
-        self.plan += changes
-
-    def foresee_reboots(self, count: int) -> None:
-        self.most_reboots += count
-
-    def add_changes(self, *entries: JournalEntry) -> None:
-        known = {(entry.id, entry.state) for entry in self.changes}
-        self.changes += tuple(entry for entry in entries if (entry.id, entry.state) not in known)
-
-    def set_tried(self, attempts: Sequence[Attempt]) -> None:
-        self.tried = tuple(attempts)
-
-    def set_first_verification(self, verification: Verification) -> None:
-        self.first_verification = verification
-
-    def set_with_others(self, verification: Verification) -> None:
-        self.with_others = verification
-
-    def set_cluster(self, cluster: Cluster) -> None:
-        self.cluster = cluster
-
-    def set_way_round(self, way_round: WayRound) -> None:
-        self.way_round = way_round
-
-    def set_sample(self, sample: NodeSample) -> None:
-        self.sample = sample
-
-    @property
-    def passes_with_others(self) -> bool:
-        return self.with_others is not None and self.with_others.result == "pass"
-
-    @property
-    def fails_with_others(self) -> bool:
-        return self.with_others is not None and self.with_others.result == "fail"
-
-    def set_drained(self, drained: bool) -> None:
-        self.drained = drained
-
-    def mark_modified(self) -> None:
-        self.modified = True
-
-    def count_reboot(self) -> None:
-        self.reboots += 1
-
-
-class NodeView:
-    """The last snapshot and verification of a node, and how far a measurement of it can be trusted."""
-
-    def __init__(self, read_node: Callable[[], Snapshot]) -> None:
-        self.last: Snapshot | None = None  # it may be stale
-        self.verification: Verification | None = None  # only while it is current
-        self.drivers_on_offer: tuple[str, ...] | None = None  # asked for once, and only where needed
-        self.needs_repeat_pass = False
-        self.confirmed: Verification | None = None  # the verification, if it has been repeated
-        self.wedged_boots: set[str | None] = set()
-        self.awaited: set[tuple[str, str | None]] = set()  # what we have waited for, and in which boot
-        self._read_node = read_node
-        self._probed_at: float | None = None
-
-    def probe(self) -> Snapshot:
-        previous, self.last = self.last, self._with_offers(self._read_node())
-        self._probed_at = time.monotonic()
-        if previous and scope.of_node(previous) != scope.of_node(self.last):
-            self.verification = None
-        return self.last
-
-    def snapshot(self) -> Snapshot:
-        """Return the last snapshot, or probe if the node may have changed since."""
-        return self.last if self.last and self._probed_at else self.probe()
-
-    def recent_snapshot(self) -> Snapshot:
-        """Return a snapshot that would show a job which has just started."""
-        is_recent = self._probed_at and time.monotonic() - self._probed_at < RECENT_SECONDS
-        return self.snapshot() if is_recent else self.probe()
-
-    def invalidate(self, keep_verification: bool = False) -> None:
-        self._probed_at = None
-        if not keep_verification:
-            self.verification = None
-
-    def update_journal(self, journal: JournalOverview) -> None:
-        if self.last:
-            self.last = self.last.model_copy(update={"journal": journal})
-
-    def update_offers(self, releases: tuple[str, ...]) -> None:
-        self.drivers_on_offer = releases
-        self.last = self._with_offers(self.snapshot())
-
-    def _with_offers(self, snapshot: Snapshot) -> Snapshot:
-        if self.drivers_on_offer is None:
-            return snapshot
-        packages = snapshot.packages.model_copy(update={"on_offer": self.drivers_on_offer})
-        return snapshot.model_copy(update={"packages": packages})
-
-    def update_verification(self, verification: Verification | None, confirmed: bool = False) -> None:
-        self.verification = verification
-        self.confirmed = verification if confirmed else self.confirmed
-
-    def require_repeat_pass(self) -> None:
-        """Accept a pass from now on only if it repeats."""
-        self.needs_repeat_pass = True
 
 
 class Node(NamedTuple):

@@ -25,7 +25,8 @@ from remediate.model.advice import AGAIN
 from remediate.planning import goals, history, verify_policy
 from remediate.planning.progress import Progress
 from remediate.report import messages
-from remediate.report.state import Message, lost_trial
+from remediate.report.situation import Message
+from remediate.report.standing import lost_trial
 
 POLL_SECONDS = 30
 HEADING = "remediate, on the repair of the GPUs:\n"

@@ -12,7 +12,7 @@ from typing import Any
 
 from pyinfra.api.exceptions import InventoryError
 
-from remediate.inventory import limits, listing, variables
+from remediate.inventory import listing, lost_hosts, variables
 
 __all__ = ["InventoryError", "from_ansible"]
 
@@ -30,7 +30,7 @@ def from_ansible(
     hosts: dict[str, tuple[str, dict[str, Any]]] = {}
     for name, given in found.items():
         own = {key: value for key, value in given.items() if key not in left_out}
-        limits.check_variables(name, own)
+        lost_hosts.check_variables(name, own)
         hosts[name] = variables.translate(name, own)
     local = [name for name, (target, _) in hosts.items() if target == variables.LOCAL]
     if len(local) > 1:

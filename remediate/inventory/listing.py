@@ -17,7 +17,7 @@ from typing import Any
 from pyinfra import logger
 from pyinfra.api.exceptions import InventoryError
 
-from remediate.inventory import limits
+from remediate.inventory import limits, lost_hosts
 from remediate.util.text import printable
 from remediate.util.toml import tables_of
 
@@ -62,6 +62,7 @@ def read(sources: Sequence[Path], limit: str | None) -> tuple[dict[str, list[str
         raise InventoryError("from_ansible needs the path of an inventory")
     for source in sources:
         limits.check(source)
+        lost_hosts.check(source)
     title = ", ".join(map(str, sources))
     options = [f"--inventory={source.absolute()}" for source in sources]
     options += [f"--limit={limit}"] if limit else []

@@ -9,7 +9,7 @@ import rich.console
 from remediate.report.advice import Commands
 from remediate.report.plain_words import Glossary
 from remediate.report.printer import Printer
-from remediate.report.state import Message
+from remediate.report.situation import Message
 from remediate.util.text import printable
 
 WIDEST = 80

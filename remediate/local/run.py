@@ -16,7 +16,7 @@ from remediate.model import Finding, Settings
 from remediate.model.servers import Server
 from remediate.planning import verify_policy
 from remediate.planning.reboot_policy import CONTROLLER
-from remediate.report.state import Situation
+from remediate.report.situation import Situation
 
 
 class LocalRun(Run):

@@ -15,7 +15,7 @@ from remediate.engine.run import Run
 from remediate.engine.session import Node
 from remediate.model.settings import PREFIX, TEXT_SETTINGS, Settings
 from remediate.planning.reboot_policy import CONTROLLER
-from remediate.pyinfra_glue import ssh
+from remediate.pyinfra_glue import jump_hosts
 from remediate.pyinfra_glue.transport import PyinfraTransport
 from remediate.util.text import listed, printable
 
@@ -72,7 +72,10 @@ class Fleet:
 
     def _ask_password(self, name: str) -> str:
         if self._sudo_password is None:
-            self._sudo_password = getpass.getpass(f"sudo password for {name}, and any other that asks: ")
+            try:
+                self._sudo_password = getpass.getpass(f"sudo password for {name}, and any other that asks: ")
+            except EOFError:  # Ctrl-D gives none, as Enter does
+                self._sudo_password = ""
         return self._sudo_password
 
     def connect(self, host: Host) -> None:
@@ -94,7 +97,7 @@ class Fleet:
             return
         self._is_surveyed = True
         connections = {host: own for host, each in self.transports.items() if (own := each.ssh_connection)}
-        for host in ssh.jump_hosts(connections):
+        for host in jump_hosts.among(connections):
             self.sessions[host].never_reboot("a jump host for other nodes")
         for host, session in self.sessions.items():
             if self.transports[host].is_local:

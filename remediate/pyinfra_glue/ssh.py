@@ -1,4 +1,4 @@
-"""Host keys and jump hosts, as ssh treats them. pyinfra takes any new key, and reads few of ssh's files.
+"""Host keys and ssh's settings, as ssh treats them. pyinfra takes any new key, and reads few of ssh's files.
 
 `ssh -G` says which settings hold for a host. The key is judged before any password or command is sent.
 """
@@ -13,18 +13,19 @@ import pwd
 import re
 import subprocess
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
-from paramiko import Channel, HostKeys, MissingHostKeyPolicy, PKey, ProxyCommand, SSHException, Transport
+from paramiko import HostKeys, MissingHostKeyPolicy, PKey, Transport
 from pyinfra import logger
-from pyinfra.api import Host
 from pyinfra.api.exceptions import ConnectError
 from pyinfra.connectors.ssh import SSHConnector
 from pyinfra.connectors.sshuserclient import SSHClient
+
+from remediate.pyinfra_glue import jump_hosts
 
 CERTIFICATE = "-cert-v01@openssh.com"
 # pyinfra's arguments to SSHClient.connect. A jump host gets only the first.
@@ -75,14 +76,14 @@ def patch_pyinfra() -> None:
         try:
             open_connection(client, hostname, **{**options, **ours})
         except HostKeyError:
-            close(client.get_transport())
+            jump_hosts.close(client.get_transport())
             raise
 
     def gateway(client: SSHClient, *arguments: Any, **options: Any) -> Any:
         try:
             return open_tunnel(client, *arguments, **options)
         except BaseException:  # each poll of a node that is down would leak the jump host's connection
-            close(client.get_transport())
+            jump_hosts.close(client.get_transport())
             raise
 
     SSHClient.gateway = gateway  # type: ignore[assignment, method-assign]
@@ -234,53 +235,3 @@ def _matches(names: str, name: str) -> bool:
     patterns = names.lower().replace("[", "[[]").split(",")
     matching = [each for each in patterns if fnmatch.fnmatchcase(name, each.removeprefix("!"))]
     return bool(matching) and not any(each.startswith("!") for each in matching)
-
-
-# Jump hosts
-
-
-def route(transport: Transport | None) -> Iterator[Transport]:
-    """Yield the connection, then each that carries it."""
-    while transport is not None:
-        yield transport
-        carrier: Any = transport.sock
-        transport = carrier.get_transport() if isinstance(carrier, Channel) else None
-
-
-def close(transport: Transport | None) -> None:
-    """Close each hop from our end outwards, so that nothing is sent to a peer that may be frozen."""
-    for hop in reversed(list(route(transport))):
-        with contextlib.suppress(OSError, EOFError, SSHException):
-            hop.close()
-
-
-def jump_hosts(connections: Mapping[Host, Transport]) -> set[Host]:
-    """Find the hosts that others pass through. A host key or an address gives one away under any name."""
-    hops = {host: _marks_of_hops(host, transport) for host, transport in connections.items()}
-    in_use = set().union(*hops.values())
-    # Nodes that are made from one image share its host key, even with the jump host in front of them.
-    own = {host: _marks(transport) | _names(host) for host, transport in connections.items()}
-    return {host for host in connections if own[host] & (in_use - hops[host])}
-
-
-def _marks_of_hops(host: Host, transport: Transport) -> set[object]:
-    hops = list(route(transport))
-    marks = set().union(*map(_marks, hops[1:]))
-    carrier: Any = hops[-1].sock
-    if isinstance(carrier, ProxyCommand):
-        marks |= {word.rpartition("@")[2] for word in carrier.cmd} - _names(host)
-    return marks
-
-
-def _marks(transport: Transport) -> set[object]:
-    marks: set[object] = set()
-    carrier: Any = transport.sock
-    with contextlib.suppress(OSError, SSHException):  # it has closed since
-        marks.add(transport.get_remote_server_key().asbytes())
-        if not isinstance(carrier, Channel | ProxyCommand):
-            marks.add(carrier.getpeername())
-    return marks
-
-
-def _names(host: Host) -> set[object]:
-    return {host.name, host.data.get("ssh_hostname") or host.name}

@@ -17,7 +17,7 @@ from pyinfra.connectors.util import clear_askpass_cache
 
 from remediate.engine.agent_client import REPLY_LIMIT, Unreachable
 from remediate.engine.elevation import AGENT_SCRIPT, agent_input, needs_password, run_locally
-from remediate.pyinfra_glue import ssh
+from remediate.pyinfra_glue import jump_hosts, ssh
 
 KEEPALIVE_SECONDS = 15
 # A peer may be silent for this many of pyinfra's CONNECT_TIMEOUT, which is 10 s unless config.py sets it.
@@ -120,7 +120,7 @@ class PyinfraTransport:
                 with gevent.Timeout(self.silence_limit, False):
                     transport.global_request("keepalive@openssh.com")
                     continue
-                gevent.spawn(ssh.close, transport)
+                gevent.spawn(jump_hosts.close, transport)
                 return True
         return False
 
@@ -142,7 +142,7 @@ class PyinfraTransport:
             self.drop()
             raise Unreachable(str(error)) from None
         self._dropped = False
-        for hop in ssh.route(self.ssh_connection):
+        for hop in jump_hosts.route(self.ssh_connection):
             # paramiko wakes ten times a second for each connection, which swamps a large fleet's controller.
             if isinstance(hop.sock, socket.socket):
                 hop.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -153,7 +153,7 @@ class PyinfraTransport:
         """Close the connection and its hops without a word to the peer, which may be frozen."""
         self._dropped = True
         clear_askpass_cache(self.host)
-        ssh.close(self.ssh_connection)
+        jump_hosts.close(self.ssh_connection)
         self.host.connector.disconnect()
 
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from remediate.model.advice import REPAIR, VERIFY
 from remediate.model.report import PlannedChange
-from remediate.report import messages, plain_words, state
-from remediate.report.state import Messages, Situation
+from remediate.report import messages, plain_words, way_round
+from remediate.report.situation import Messages, Situation
 
 FILE = "remediate-for-administrator.txt"
 
@@ -21,6 +21,6 @@ def request(now: Situation, changes: Sequence[PlannedChange], time: str) -> Mess
     for change in changes[:1]:
         action = plain_words.action([change.fix], change.summary)
         yield "Cure", f"The first thing to try is to {action}. {plain_words.cost([change.fix])}"
-    yield from state.meanwhile(now)
+    yield from way_round.meanwhile(now)
     yield "To check", (VERIFY, ", which changes nothing.")
     yield "To repair", (REPAIR, ". It asks first, never reboots unasked, and keeps only what helps.")

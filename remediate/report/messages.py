@@ -12,9 +12,9 @@ from remediate.model.report import NodeReport, PlannedChange
 from remediate.model.servers import Server
 from remediate.planning import approval, goals, readiness, verify_policy
 from remediate.planning.progress import Progress
-from remediate.report import plain_words, state, status
+from remediate.report import plain_words, state, status, way_round
 from remediate.report.plain_words import sentence
-from remediate.report.state import Message, Messages, Situation, stated
+from remediate.report.situation import Message, Messages, Situation, stated
 from remediate.util.text import counted
 
 SIMULATED: Message = ("Note", "This node is simulated, not real hardware.")
@@ -163,7 +163,7 @@ def after_fix(now: Situation, has_proposed: bool) -> Messages:
         yield from state.now(now.evidence)
     yield from (("Kept", sentence(change.summary)) for change in node.changes)
     if now.declined:
-        yield from state.meanwhile(now)
+        yield from way_round.meanwhile(now)
         yield from stopped(now)
     elif now.awaits_reboot and now.snapshot:
         yield from _staging(now, now.snapshot, has_proposed)
@@ -174,7 +174,7 @@ def after_fix(now: Situation, has_proposed: bool) -> Messages:
         yield from () if has_proposed else problem(now)
         yield from state.of_guests(finding for finding in node.findings if finding != now.obstacle)
         yield from stated("No help", now.found("nothing-helped"))
-        yield from state.meanwhile(now)
+        yield from way_round.meanwhile(now)
         yield from stopped(now)
 
 
@@ -204,7 +204,7 @@ def _staging(now: Situation, snapshot: Snapshot, has_proposed: bool) -> Messages
         yield from _returning(now.servers)
         if snapshot.journal.finisher_is_armed:
             afterwards = BY_ITSELF
-    yield from state.meanwhile(now)
+    yield from way_round.meanwhile(now)
     yield from _reboot(now, afterwards)
 
 
@@ -245,9 +245,9 @@ def _what_remains(now: Situation) -> Messages:
     yield from stated("Note", dict.fromkeys(notes))
     yield "Pass", _passes(now.node)
     steps = [each.advice for each in (*notes, *in_place) if each.advice and each.severity != "note"]
-    for_containers = state.for_containers(now.snapshot, now.settings)
+    for_containers = way_round.for_containers(now.snapshot, now.settings)
     yield from [("Note", for_containers)] if steps and for_containers else ()
-    yield "Next", steps[0] if steps else state.after_pass(now)
+    yield "Next", steps[0] if steps else way_round.after_pass(now)
 
 
 def after_undo(now: Situation) -> Messages:

@@ -8,7 +8,7 @@ import pytest
 from remediate.engine.steps import verify as steps
 from remediate.local.run import LocalRun
 from remediate.model import Settings
-from remediate.report import state
+from remediate.report import way_round
 from remediate.sim.catalogue import CONNECTX, DESKTOP, RTX_3090, RTX_A6000
 from remediate.sim.lab import SimulatedMachine
 from remediate.sim.machine import Job
@@ -212,5 +212,5 @@ def test_an_image_file_gets_no_options_of_dockers(make_node, simulating, image):
     local.take([steps.Verify(drains=False), steps.TestStopgap()])
     now = local.situation()
     node = now.node.model_copy(update={"verification": now.node.verification.but(image=image)})
-    ((_, said),) = state.meanwhile(dataclasses.replace(now, node=node))
+    ((_, said),) = way_round.meanwhile(dataclasses.replace(now, node=node))
     assert "with `export NCCL_P2P_DISABLE=1` (just tested)" in said

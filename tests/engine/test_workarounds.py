@@ -3,7 +3,8 @@
 import pytest
 
 from remediate.diagnosis import workarounds
-from remediate.engine.rollout import Limits, Rollout
+from remediate.engine.capacity import Limits
+from remediate.engine.rollout import Rollout
 from remediate.sim.machine import Job
 from tests.harness import causes, contents, declare, finding, fix, roll_back, snapshot_of
 from tests.lab import BROKEN, HEALTHY

@@ -3,7 +3,7 @@
 import pytest
 
 from remediate.cli import main
-from remediate.inventory import InventoryError, from_ansible, limits
+from remediate.inventory import InventoryError, from_ansible, lost_hosts
 from tests.past_limits import CASES, aliases
 
 LARGE = {"gzip", "bzip2", "zip", "tar-files", "zip-files", "files", "dump", "lspci", "report", "json-values"}
@@ -33,7 +33,7 @@ def test_input_past_a_limit_is_refused_by_name(tmp_path, capsys, name):
     [("g1", 1), ("g[01:20]", 20), ("g[1:9:2]", 5), ("r[a:c]n[:3]", 12), ("[2001:db8::1]:22", 1)],
 )
 def test_the_hosts_of_ranges_are_counted(pattern, count):
-    assert limits.hosts_in(pattern) == count
+    assert lost_hosts.hosts_in(pattern) == count
 
 
 def test_the_variables_beside_an_inventory_are_limited_too(tmp_path):

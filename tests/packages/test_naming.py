@@ -2,7 +2,7 @@
 
 import pytest
 
-from remediate.agent.packages import dry_run, holds, naming
+from remediate.agent.packages import choice, holds, naming
 from remediate.agent.packages.manager import Unresolvable
 from remediate.agent.packages.naming import Package
 
@@ -103,7 +103,7 @@ def test_only_releases_of_the_installed_flavour_are_on_offer():
     server, open_module = (
         naming.flavours(packages("535.1-1", f"nvidia-dkms-535-{kind}")) for kind in ("server", "open")
     )
-    assert (dry_run.releases(offers, server), dry_run.releases(offers, open_module)) == (
+    assert (choice.releases(offers, server), choice.releases(offers, open_module)) == (
         ["580.82.07"],
         ["580.95.05"],
     )
@@ -113,4 +113,4 @@ def test_only_releases_of_the_installed_flavour_are_on_offer():
 def test_a_part_of_the_fabric_is_never_dropped(name):
     installed = packages("570.86.15-1", f"nvidia-dkms-570 {name}")
     with pytest.raises(Unresolvable, match=name):
-        dry_run.choose(installed, packages("550.90.07-1", "nvidia-dkms-550"), "550.90.07", [])
+        choice.choose(installed, packages("550.90.07-1", "nvidia-dkms-550"), "550.90.07", [])

@@ -12,7 +12,6 @@ from remediate.agent.secrecy import masked_output
 from remediate.diagnosis.unfinished import how_to_finish
 from remediate.engine import drain, measuring, plans, reboot
 from remediate.engine.agent_client import LONG_SECONDS, SHORT_SECONDS, CommandResult
-from remediate.engine.rollout import hardware_kind
 from remediate.engine.schedulers import RENEW_SECONDS
 from remediate.engine.session import NodeSession
 from remediate.engine.steps.base import Step
@@ -21,6 +20,7 @@ from remediate.model.advice import AGAIN
 from remediate.model.journal import JournalOverview, MaintenanceNote
 from remediate.model.report import PlannedChange
 from remediate.planning import readiness
+from remediate.planning.canaries import hardware_kind
 from remediate.planning.invariants import Invariants
 from remediate.planning.plan import digest
 from remediate.verdict.transcripts import CANNOT_RUN
