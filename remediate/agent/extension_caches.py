@@ -186,15 +186,14 @@ def _environments(system: System) -> dict[int, list[tuple[str, str]]]:
             if os.path.basename(system.readlink(f"{process}/exe") or "").startswith("python"):
                 pythons.append((info.st_uid, process))
 
-    def read() -> list[tuple[int, str, str]]:
-        pattern = re.compile(rf"(?:^|\0)({'|'.join(VARIABLES)})=([^\0]+)")
-        texts = ((uid, system.text(f"{process}/environ") or "") for uid, process in pythons)
-        return sorted({(uid, name, value) for uid, text in texts for name, value in pattern.findall(text)})
+    def read(process: str) -> list[tuple[str, str]]:
+        pattern = rf"(?:^|\0)({'|'.join(VARIABLES)})=([^\0]+)"
+        return re.findall(pattern, system.text(f"{process}/environ") or "")
 
     # Reading an environment blocks while its process is wedged inside a driver.
-    with contextlib.suppress(AgentError):
-        for uid, name, value in forked.run(read, HOME_SECONDS) if pythons else ():
-            found[uid].append((name, value))
+    said = system.each_in_time(read, [process for _, process in pythons], forked.MEMORY_SECONDS)
+    for (uid, _), pairs in zip(pythons, said):
+        found[uid] += [(name, value) for name, value in pairs or () if (name, value) not in found[uid]]
     return found
 
 

@@ -14,17 +14,12 @@ from typing import Any, Callable, Sequence
 
 from .errors import AgentError
 from .process import OUTPUT_LIMIT, Account
-from .system import System
 
 NO_ANSWER = "no usable answer"  # the fork died, or said too much
 MOST_THREADS = 64
 # /proc/PID/cmdline, environ and maps wait for a lock that a thread stuck in the kernel may hold.
 MEMORY_SECONDS = 2.0
 REPLY_SECONDS = 5.0
-
-
-class NeverHangs:
-    """Marks a simulated `System`, for which `each` need not fork the controller."""
 
 
 def run(work: Callable[[], Any], seconds: float, account: Account | None = None) -> Any:
@@ -49,18 +44,12 @@ def run(work: Callable[[], Any], seconds: float, account: Account | None = None)
 
 
 def each(
-    system: System,
-    work: Callable[[Any], Any],
-    items: Sequence[Any],
-    seconds: float,
-    account: Account | None = None,
+    work: Callable[[Any], Any], items: Sequence[Any], seconds: float, account: Account | None = None
 ) -> list[Any]:
     """Return `work(item)` for each item, or None where that hung or failed.
 
     The items share a fork and a deadline, but have a thread each, so one that hangs hides no other.
     """
-    if isinstance(system, NeverHangs):
-        return list(map(work, items))
     results: list[Any] = [None] * len(items)
     for start in range(0, len(items), MOST_THREADS):
         batch = slice(start, start + MOST_THREADS)

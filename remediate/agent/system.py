@@ -14,9 +14,9 @@ import stat
 import sys
 import tempfile
 import time
-from typing import Any, Callable, Iterator
+from typing import Any, Callable, Iterator, Sequence
 
-from . import mounts
+from . import forked, mounts
 from .errors import AgentError, Locked
 from .process import FIRST_ORDINARY_UID, Account, Child, Completed
 
@@ -320,6 +320,12 @@ class System:
             os.close(descriptor)
 
     # Processes
+
+    def each_in_time(
+        self, work: Callable[[Any], Any], items: Sequence[Any], seconds: float, account: Account | None = None
+    ) -> list[Any]:
+        """Return `work(item)` for each item, or None where that hung, as a read on a dead server does."""
+        return forked.each(work, items, seconds, account)
 
     def spawn(
         self,

@@ -1,10 +1,10 @@
 """The agent's `System` on a simulated node. It starts no program of the node's: each tool is a model."""
 
 import os
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from remediate.agent.bundle import BOOTSTRAP
-from remediate.agent.forked import NeverHangs
 from remediate.agent.probe.boot import READ_GRUB_SETTINGS
 from remediate.agent.process import Account, Completed
 from remediate.agent.system import NOT_FOUND, READ_LIMIT, System
@@ -23,7 +23,7 @@ WEDGED_PID = 6006
 SECONDS_TO_START_A_GPU = 3.75
 
 
-class SimSystem(System, NeverHangs):
+class SimSystem(System):
     """Keeps files in the node's folder, takes the time from its clock, and runs models of its tools."""
 
     def __init__(self, node: Computer) -> None:
@@ -114,6 +114,12 @@ class SimSystem(System, NeverHangs):
 
     def sync(self) -> None:
         """Leave syncing to the machine that runs the lab."""
+
+    def each_in_time(
+        self, work: Callable[[Any], Any], items: Sequence[Any], seconds: float, account: Account | None = None
+    ) -> list[Any]:
+        """Nothing hangs here, so the controller need not fork."""
+        return list(map(work, items))
 
     def spawn(
         self,

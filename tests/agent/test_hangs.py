@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from remediate.agent import forked
+from remediate.agent import extension_caches, forked
 from remediate.agent.disruption import loss_by_reboot
 from remediate.agent.live.jobs import Finder
 from remediate.agent.probe import activity, blockers, nccl, nvidia, workloads
@@ -169,7 +169,7 @@ def test_forks_do_not_grow_with_the_processes(node, monkeypatch, jobs, expected)
 
 def test_more_works_than_one_fork_takes_keep_their_order(node):
     numbers = range(forked.MOST_THREADS + 2)
-    assert forked.each(node, str, numbers, 60) == list(map(str, numbers))
+    assert node.each_in_time(str, numbers, 60) == list(map(str, numbers))
 
 
 @pytest.mark.parametrize(("file", "unreadable"), [("environ", [10]), ("maps", [])])
@@ -191,3 +191,14 @@ def test_a_package_managers_other_files_are_not_touched(node):
     node.stat = lambda path: stat(node.readlink(path) if path.endswith("/fd/1") else path)
     node.hung = "/home"
     assert [lock["path"] for lock in blockers.package_locks(node)] == [path]
+
+
+def test_a_stuck_process_hides_no_other_processes_extension_cache(node):
+    for pid in 7, 8:
+        node.start(pid, "python", environ=f"TORCH_EXTENSIONS_DIR=/cache{pid}\0")
+        node.put(f"/proc/{pid}/exe", link="/usr/bin/python3")
+        node.put(f"/cache{pid}/ops/lock")
+    node.put("/proc/mounts", "/dev/a / ext4 rw\n")
+    node.hung = "/proc/7/environ"
+    locks, _ = extension_caches.find_locks(node, node.mount_table())
+    assert [lock.path for lock in locks] == ["/cache8/ops/lock"]

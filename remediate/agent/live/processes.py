@@ -45,7 +45,7 @@ def is_python(system: System, pid: int) -> bool:
 
 def environments(system: System, pids: list[int]) -> dict[int, dict[str, str]]:
     """Return those that can be read. A process's state does not tell: any of its threads may be stuck."""
-    texts = forked.each(system, system.text, [f"/proc/{pid}/environ" for pid in pids], forked.MEMORY_SECONDS)
+    texts = system.each_in_time(system.text, [f"/proc/{pid}/environ" for pid in pids], forked.MEMORY_SECONDS)
     return {
         pid: dict(entry.partition("=")[::2] for entry in text.split("\0") if entry)
         for pid, text in zip(pids, texts)
@@ -60,7 +60,7 @@ def with_library(system: System, pids: list[int], library: str) -> set[int]:
         return library in (system.text(f"/proc/{pid}/maps") or "")
 
     return {
-        pid for pid, found in zip(pids, forked.each(system, has_it, pids, forked.MEMORY_SECONDS)) if found
+        pid for pid, found in zip(pids, system.each_in_time(has_it, pids, forked.MEMORY_SECONDS)) if found
     }
 
 

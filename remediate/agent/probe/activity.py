@@ -52,7 +52,7 @@ def describe_processes(system: System, pids: Iterable[int]) -> dict[int, dict[st
 def _commands(system: System, pids: Iterable[int]) -> dict[int, str | None]:
     """Read command lines. That of a process which has ended, or is stuck in the kernel, is None."""
     paths = {pid: f"/proc/{pid}/cmdline" for pid in pids}
-    return dict(zip(paths, forked.each(system, system.text, list(paths.values()), forked.MEMORY_SECONDS)))
+    return dict(zip(paths, system.each_in_time(system.text, list(paths.values()), forked.MEMORY_SECONDS)))
 
 
 def _describe(system: System, pid: int, command: str | None) -> dict[str, Any]:

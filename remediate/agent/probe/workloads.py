@@ -10,7 +10,6 @@ import json
 import re
 from typing import Any, Iterator
 
-from .. import forked
 from ..system import System
 
 DOCKER, PODMAN = "/var/lib/docker", "/var/lib/containers/storage"
@@ -80,7 +79,7 @@ def _in_home(system: System) -> tuple[list[str], list[str]]:
         lambda: _podmans_images(system, f"{login.home}/.local/share/containers/storage"),
     )
     owner = login if login.uid and not system.uid else None
-    built, pulled = forked.each(system, lambda search: search(), searches, HOME_SECONDS, owner)
+    built, pulled = system.each_in_time(lambda search: search(), searches, HOME_SECONDS, owner)
     return built or [], pulled or []
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from typing import Callable, Iterator, NamedTuple, Sequence
 
-from .. import forked
 from ..process import Account
 from ..system import System
 
@@ -93,7 +92,7 @@ def _in_time(
 ) -> list[Installation]:
     """Search each place, and pass over those that lead to a server which does not answer."""
     return [
-        Installation(*row) for rows in forked.each(system, find, places, HOME_SECONDS) for row in rows or ()
+        Installation(*row) for rows in system.each_in_time(find, places, HOME_SECONDS) for row in rows or ()
     ]
 
 
@@ -125,7 +124,7 @@ def in_home(system: System, account: Account) -> list[Installation]:
 def _home_owners(system: System) -> list[Account]:
     accounts = system.people()
     # Directory services often list nobody, yet answer for a name.
-    [names] = forked.each(system, system.listdir, ["/home"], HOME_SECONDS)
+    [names] = system.each_in_time(system.listdir, ["/home"], HOME_SECONDS)
     accounts += filter(None, map(system.account, names or ()))
     return sorted(set(accounts), key=lambda account: account.uid)
 
