@@ -3,7 +3,9 @@
 import contextlib
 import functools
 import json
+import os
 import socket
+import subprocess
 import threading
 import time
 from pathlib import Path
@@ -13,7 +15,7 @@ import pytest
 from remediate.agent.journal import FOLDER
 from remediate.agent.main import REPLY_MARK
 from remediate.engine.agent_client import REPLY_LIMIT
-from tests.harness import ROOT, Deployed
+from tests.harness import ROOT, Deployed, Ended, pyinfra_command
 from tests.lab import BROKEN, HEALTHY, evidence
 from tests.rigs.sshd import PASSWORD, Sshd, free_port, write_inventory
 
@@ -94,6 +96,25 @@ def test_sudo_passwords(serve, deploy, tmp_path):
     assert "password is required" in evidence(run.nodes["absent"], "no-root")
     assert evidence(run.nodes["not-allowed"], "no-root")
     assert "s3cret" not in everything_written(run, tmp_path) + server.log
+
+
+def test_ctrl_d_at_the_sudo_prompt_is_no_password_for_any_node(serve, tmp_path):
+    config = serve().client_config("*").replace("  User trusted\n", "")
+    inventory = write_inventory(tmp_path, config, {name: {"ssh_user": "careful"} for name in "ab"})
+    command = pyinfra_command(inventory, "audit.py", report=str(tmp_path / "report.json"))
+    keyboard, terminal = os.openpty()
+    pipes = {"stdin": terminal, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen(command, cwd=tmp_path, start_new_session=True, **pipes) as process:
+        shown = b""
+        while chunk := process.stdout.read1():
+            shown += chunk
+            if b"sudo password for" in chunk:
+                os.write(keyboard, b"\x04")
+    os.close(keyboard)
+    os.close(terminal)
+    run = Ended(process.returncode, shown.decode(), tmp_path / "report.json")
+    assert run.output.count("sudo password for") == 1
+    assert all("password is required" in evidence(run.nodes[name], "no-root") for name in "ab")
 
 
 def test_a_repair_crosses_its_reboot_through_a_jump_host_with_a_sudo_password(
