@@ -19,7 +19,6 @@ from remediate.model import Refused, Skipped
 from remediate.model.advice import AGAIN
 from remediate.planning.canaries import Rank
 from remediate.planning.search import Fixes
-from remediate.util.text import listed, natural
 
 
 @dataclass
@@ -31,7 +30,6 @@ class Group:
     queue: list[tuple[Rank, str]] = field(default_factory=list)  # its candidates, the best canary first
     waiting: set[str] = field(default_factory=set)  # for a turn
     committed: set[str] = field(default_factory=set)  # changed beyond undoing, so no other can be the canary
-    has_survivor: bool = False  # of such a change in an earlier run
 
 
 @dataclass
@@ -130,18 +128,6 @@ class Rollout:
 
     def commit(self, name: str, kind: Hashable) -> None:
         self._groups[kind].committed.add(name)
-
-    def has_survived(self, kind: Hashable) -> None:
-        self._groups[kind].has_survivor = True
-
-    def check_no_lost_canary(self, name: str, kind: Hashable) -> None:
-        """Let no change that is beyond undoing begin, while it may be why another node does not answer."""
-        group = self._groups[kind]
-        if self.unread and not (group.has_survivor or name in group.committed):
-            unread = listed(sorted(self.unread, key=natural), 5)
-            evidence = f"{unread} cannot be read, and may be a canary that did not survive these steps"
-            advice = "Find out why. If the steps are not to blame, leave that out with --exclude."
-            raise Skipped("rollout-stopped", evidence, advice)
 
     def stays_down(self, name: str, is_faulty: bool) -> None:
         """Count a node against the limits until it is back. `is_faulty` says that the reason is its own."""

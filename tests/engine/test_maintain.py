@@ -29,10 +29,10 @@ class Update:
 
         return Maintain("bios-4", (flash, "true"), **{"reboots": True, **options}), Verify()
 
-    def on_fleet(self, nodes, **settings):
+    def on_fleet(self, nodes, dry=False, **settings):
         given = {**QUICK, **(self.site.commands if self.site else {}), **settings}
         parsed = parse_settings({f"p2p_{name}": value for name, value in given.items()})
-        run = Run([Node(node.folder.name, node, parsed, simulated=True) for node in nodes])
+        run = Run([Node(node.folder.name, node, parsed, simulated=True) for node in nodes], dry=dry)
         run.execute(lambda session: self.steps(session.node.transport))
         return run.report()
 
@@ -60,15 +60,20 @@ def test_an_update_that_harms_the_canary_reaches_no_other_node(make_node, tmp_pa
     assert update.site is None or update.site.drained == ["node-1"]
 
 
-def test_a_node_that_cannot_be_read_holds_none_back_once_one_has_survived(make_node):
-    (away, *nodes), update = [make_node(HEALTHY) for _ in range(4)], Update()
-    away.alter(answers="never")
-    away.reboot()
-    report = update.on_fleet([away, *nodes])
-    assert "node-1 cannot be read" in finding(report.nodes[1], "rollout-stopped").evidence
-    assert not update.flashed and update.on_fleet(nodes[:1]).succeeded
-    update.on_fleet([away, *nodes])
-    assert update.flashed == ["node-2", "node-3", "node-4"]
+def test_an_earlier_pass_does_not_vouch_for_steps_that_have_since_killed_a_node(make_node):
+    nodes, update = [make_node(HEALTHY) for _ in range(4)], Update(answers="never")
+    assert Update().on_fleet(nodes[:1]).succeeded
+    update.on_fleet(nodes)
+    report = update.on_fleet(nodes)
+    assert update.flashed == ["node-2"]
+    assert "node-2 cannot be read" in finding(report.nodes[2], "rollout-stopped").evidence
+    assert Update().on_fleet(nodes[2:]).succeeded
+
+
+def test_a_dry_run_foresees_that_a_node_which_cannot_be_read_holds_the_others_back(make_node):
+    nodes = [make_node(HEALTHY), make_node(HEALTHY, answers="never")]
+    report = Update().on_fleet(nodes, dry=True)
+    assert "node-2 cannot be read" in finding(report.nodes[0], "rollout-stopped").evidence
 
 
 def test_a_step_that_fails_keeps_the_node_out_until_all_have_run(make_node, tmp_path):

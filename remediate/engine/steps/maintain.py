@@ -2,8 +2,9 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import gevent
 
@@ -17,15 +18,17 @@ from remediate.engine.session import NodeSession
 from remediate.engine.steps.base import Step
 from remediate.model import Finding, Notes, Refused, Skipped
 from remediate.model.advice import AGAIN
-from remediate.model.journal import JournalOverview, MaintenanceNote
+from remediate.model.journal import MaintenanceNote
 from remediate.model.report import PlannedChange
 from remediate.planning import readiness
 from remediate.planning.canaries import hardware_kind
 from remediate.planning.invariants import Invariants
 from remediate.planning.plan import digest
+from remediate.util.text import listed, natural
 from remediate.verdict.transcripts import CANNOT_RUN
 
 SiteStep = str | Callable[[], object]  # a command for root's shell on the node, or a function to call here
+FIX = "maintenance"
 ADVICE = "Nothing of it is undone. Mend the node or the steps, then run its deploy again."
 
 
@@ -49,7 +52,7 @@ class Maintain(Step):
         actions = tuple(map(_in_words, self.steps))
         condition = f", unless `{self.unless}` succeeds" if self.unless else ""
         return PlannedChange(
-            fix="maintenance",
+            fix=FIX,
             summary=f"the site's maintenance {self.name}{condition}",
             declared=True,
             reboot=self.reboots,
@@ -59,11 +62,9 @@ class Maintain(Step):
         )
 
     def account_for_earlier(self, session: NodeSession) -> None:
-        journal = session.view.last.journal if session.view.last else JournalOverview()
-        if journal.maintenance and journal.maintenance.name == self.name:
+        note = session.view.last and session.view.last.journal.maintenance
+        if note and note.name == self.name:
             session.rollout.commit(session.name, drain.kind_of(session, self.operation))
-        elif self.name in journal.maintained:
-            session.rollout.has_survived(drain.kind_of(session, self.operation))
 
     def preview(self, session: NodeSession) -> None:
         if self.is_likely(session):
@@ -85,7 +86,8 @@ class Maintain(Step):
 
     def do(self, session: NodeSession) -> None:
         plans.require(session, [self._planned])
-        session.rollout.check_no_lost_canary(session.name, drain.kind_of(session, self.operation))
+        if lost := self._lost_nodes(session):
+            raise Skipped(lost.cause, lost.evidence, lost.advice)
         with drain.taking_turn(session, self.operation) as turn:
             note = session.journal.maintenance
             if not self.is_likely(session):  # another controller was quicker
@@ -101,6 +103,24 @@ class Maintain(Step):
                 return
             reboot.wait_for_operator(session)
             turn.verdict = "succeeded" if self._passes(session) else "failed"
+
+    def conclude(self, sessions: Sequence[NodeSession]) -> dict[str, Any]:
+        """Say in a dry run what would hold the real one back."""
+        for session in sessions:
+            is_planned = any(each.fix == FIX for each in session.result.plan)
+            if is_planned and session.result.outcome == "unchanged" and (lost := self._lost_nodes(session)):
+                session.result.add_findings(lost)
+        return {}
+
+    def _lost_nodes(self, session: NodeSession) -> Finding | None:
+        """Begin on no further node while these steps may be why another does not answer."""
+        note = session.view.last and session.view.last.journal.maintenance
+        if not session.rollout.unread or (note and note.name == self.name):
+            return None
+        unread = listed(sorted(session.rollout.unread, key=natural), 5)
+        evidence = f"{unread} cannot be read, and may not have survived these steps, so they are not begun"
+        advice = "Find out why. If the steps are not to blame, leave that out with --exclude."
+        return Finding.warning("rollout-stopped", evidence, advice)
 
     def _begin(self, session: NodeSession, earlier: MaintenanceNote | None) -> MaintenanceNote:
         """Record the intent. What an earlier maintenance still owes passes on to this one."""
