@@ -14,7 +14,7 @@ from remediate.model import (
     cmdline,
     iommu_arguments,
 )
-from remediate.model.advice import AGAIN, RECORD_BASELINE, REPAIR, Parts
+from remediate.model.advice import RECORD_BASELINE, REPAIR, Parts
 
 FAULT = re.compile(r"IO_PAGE_FAULT|DMAR: .*Request device|arm-smmu.*(event|fault)", re.IGNORECASE)
 TRY_PASSTHROUGH = (REPAIR, ", which tries iommu=pt and keeps virtualization working.")
@@ -70,11 +70,13 @@ def _way_on(evidence: Evidence, usual: Parts) -> Parts:
     snapshot, settings = evidence.snapshot, evidence.settings
     opposed = iommu_arguments.against_passthrough(snapshot.booted)
     if obstacle := obstacle_to_passthrough(snapshot, settings, opposed):
-        return f"A repair cannot help, as {obstacle.evidence}. ", obstacle.advice
+        return f"iommu=pt cannot be had, as {obstacle.evidence}. ", obstacle.advice
     if snapshot.root_in_ram:
-        return "Add iommu=pt to the kernel's arguments in its image, and reboot it."
-    if usual == TRY_PASSTHROUGH and (opposed or settings.iommu == "keep"):
-        return REPAIR.setting(iommu="passthrough" if opposed else "auto"), *TRY_PASSTHROUGH[1:]
+        usual = "Add iommu=pt to the kernel's arguments in its image, and reboot it."
+    elif usual == TRY_PASSTHROUGH and (opposed or settings.iommu == "keep"):
+        usual = REPAIR.setting(iommu="passthrough" if opposed else "auto"), *TRY_PASSTHROUGH[1:]
+    if settings.iommu == "keep":
+        return "p2p_iommu=keep forbids iommu=pt. Only if you may lift that: ", usual
     return usual
 
 
@@ -86,7 +88,7 @@ def obstacle_to_passthrough(snapshot: Snapshot, settings: Settings, opposed: Seq
         return Finding.fault(
             "iommu-translated",
             "this host runs SEV-SNP guests, and passthrough mode would turn SEV-SNP off",
-            ("If it needs no SEV-SNP, disable that in the firmware and ", AGAIN, "."),
+            ("If it needs no SEV-SNP, disable that in the firmware and ", REPAIR, "."),
         )
     if snapshot.cpu.model == "NVIDIA Grace" and release < (6, 11):
         return Finding.fault(

@@ -118,4 +118,4 @@ def test_advice_to_try_passthrough_lifts_the_setting_that_forbids_it(tmp_path):
 def test_no_repair_is_advised_that_would_refuse_passthrough(make_node, tmp_path, machine, way):
     report = fix(make_node(BROKEN, **machine), baselines=tmp_path / "kept")
     steps = [each.next_step for each in report.findings if each.cause == "iommu-translated"]
-    assert steps and all(way in step and "fix_p2p.py" not in step for step in steps)
+    assert steps and all(way in step and "which tries iommu=pt" not in step for step in steps)
