@@ -71,9 +71,13 @@ def beside_a_pass(evidence: Evidence, time: str) -> dict[str, Failure]:
             time=time, summary=each.detail, gpus=(), checks=(EXTRA,), site_command=each.name
         )
         for each in result.extra_checks
-        if each.fails
+        if each.status != "ok"
     }
-    for found in (*gpu_errors.growing_counts(evidence), *specification.unmet(evidence)):
+    owed = specification.owed(evidence)
+    unmet = [*specification.unmet(evidence)] or [
+        Finding.fault(specification.CAUSE, f"{key} was not shown to be {owed[key]:g}") for key in owed
+    ]
+    for found in (*gpu_errors.growing_counts(evidence), *unmet):
         if evidence.passed and acknowledged(found, known).severity == "fault":
             recorded[found.cause] = Failure(
                 time=time,
@@ -83,6 +87,7 @@ def beside_a_pass(evidence: Evidence, time: str) -> dict[str, Failure]:
                 site_command=masked(result.site_command),
                 image=result.image,
                 soak=result.soak,
+                expect=tuple(owed.items()) if found in unmet else (),
             )
     return recorded
 

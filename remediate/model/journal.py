@@ -183,6 +183,7 @@ class Failure(Record):
     site_command: str = ""
     image: str | None = None  # that the checks ran in
     soak: float = 0.0  # that it took to show, and so takes to clear
+    expect: tuple[tuple[str, float], ...] = ()  # what it fell short of in p2p_expect, and is still held to
 
 
 class Measured(Record):

@@ -4,7 +4,7 @@ import pytest
 
 from remediate.engine.config import SettingsError, parse_settings
 from remediate.sim.catalogue import RTX_A6000
-from tests.fabrics import SXM, but, hgx
+from tests.fabrics import SXM, but, hgx, refit
 from tests.harness import audit, causes, deploy, finding, fix
 from tests.lab import BROKEN, HEALTHY, Site
 from tests.slow import slow
@@ -33,6 +33,40 @@ def test_a_node_below_its_specification_is_not_ready(make_node, tmp_path, machin
     assert (report.ready, finding(report, "below-spec").evidence) == (False, evidence)
     assert site.drained and not node.boots and not node.disk.read("/var/lib/remediate/baseline.json")
     assert not audit(node, expect=expect).succeeded
+
+
+@pytest.mark.parametrize(
+    ("expect", "way_out"),
+    [
+        ("link_width=16", {"expect": "link_width=8"}),
+        ("link_width=16", {"acknowledged": "below-spec"}),
+        ("copy_gb_per_s=20", {"expect": "copy_gb_per_s=5"}),
+        ("gpus=4", {"expect": "gpus=2"}),
+        ("gpus=4", {"expected_gpus": 2}),
+    ],
+)
+def test_a_run_without_the_specification_returns_no_node_that_is_below_it(
+    make_node, tmp_path, expect, way_out
+):
+    node, site = make_node(with_card(width=8)), Site(tmp_path)
+    assert not deploy(node, "verify_p2p.py", expect=expect, **COPIES, **site.commands).ready
+    for checks in COPIES, {}, COPIES:
+        report = deploy(node, "verify_p2p.py", **checks, **site.commands)
+        assert ("below-spec" in causes(report), report.ready, bool(site.drained)) == (True, False, True)
+    assert deploy(node, "verify_p2p.py", **way_out, **COPIES, **site.commands).ready and not site.drained
+    assert deploy(node, "verify_p2p.py", **site.commands).ready and audit(node).succeeded
+
+
+def test_a_missing_gpu_that_is_acknowledged_is_not_put_on_record(make_node):
+    node, settings = make_node(HEALTHY), {"expect": "gpus=4", "acknowledged": "missing-gpu"}
+    assert deploy(node, "verify_p2p.py", **settings).ready and audit(node, **settings).succeeded
+
+
+def test_a_node_that_was_mended_meets_what_an_earlier_run_asked_for(make_node):
+    node = make_node(with_card(width=8))
+    deploy(node, "verify_p2p.py", expect="link_width=16")
+    refit(node, HEALTHY)
+    assert deploy(node, "verify_p2p.py").ready and audit(node).succeeded
 
 
 def test_speeds_and_links_are_judged_as_they_are_under_load(make_node):
@@ -136,8 +170,10 @@ def test_an_extra_check_that_passes_again_returns_the_node(make_node):
 
 
 def test_an_extra_check_that_cannot_run_is_no_pass(make_node):
-    report = deploy(make_node(HEALTHY), "verify_p2p.py", extra_checks="dcgmi diag -r 1")
+    report = deploy(node := make_node(HEALTHY), "verify_p2p.py", extra_checks="dcgmi diag -r 1")
     assert not report.ready and "could not run" in finding(report, "extra-check").evidence
+    assert not audit(node).succeeded and not deploy(node, "verify_p2p.py").ready
+    assert deploy(node, "verify_p2p.py", acknowledged="failed-before:extra check").ready
 
 
 def test_a_link_that_was_not_seen_at_work_does_not_meet_the_specification(make_node):
