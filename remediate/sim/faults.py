@@ -158,7 +158,8 @@ class FaultModel:
         return min(routes, key=lambda route: (route.fault is None, route.gb_per_s), default=Route())
 
     def libraries_differ(self) -> bool:
-        libraries = self.disk.glob("/usr/lib/x86_64-linux-gnu/libnvidia-ml.so.*")
+        # Debian keeps them in a folder below, and has only a link without the version here.
+        libraries = self.disk.glob("/usr/lib/x86_64-linux-gnu/**/libnvidia-ml.so.*.*")
         return bool(libraries) and not any(path.endswith(f".so.{self.driver}") for path in libraries)
 
     def _cuda_error(self) -> str | None:

@@ -27,7 +27,8 @@ class InstalledDrivers(Drivers):
 
     def module_for(self, kernel):
         """Follow modprobe to the file that it would load."""
-        name = self.node.module_name() if self.disk.at("/usr/sbin/modprobe").exists() else None
+        # Not by /usr/sbin/modprobe, an absolute link that would lead out of the tree.
+        name = self.node.module_name() if self.disk.at("/usr/bin/kmod").exists() else None
         return name and self.node.must("modinfo", "-k", kernel, "-F", "version", name).strip()
 
 
