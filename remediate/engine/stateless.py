@@ -24,11 +24,11 @@ def file_of(name: str, kind: str, snapshot: Snapshot, settings: Settings) -> Pat
 def with_kept(name: str, snapshot: Snapshot, settings: Settings) -> Snapshot:
     """Add what is kept to a probe's result. The node's own journal counts once this boot has one."""
     baseline, notes = (file_of(name, kind, snapshot, settings) for kind in (BASELINE, NOTES))
-    if (text := _read(baseline)) is not None:
-        snapshot = snapshot.model_copy(update={"baseline": text})
-    if snapshot.journal == JournalOverview() and (text := _read(notes)) is not None:
+    if (kept := _read(baseline)) is not None:
+        snapshot = snapshot.model_copy(update={"baseline": kept.decode("utf-8", "replace")})
+    if snapshot.journal == JournalOverview() and (kept := _read(notes)) is not None:
         try:
-            journal = JournalOverview.model_validate_json(text)
+            journal = JournalOverview.model_validate_json(kept)
         except ValidationError:
             advice = "Put a backup back, or move it away."
             raise Refused("journal-damaged", f"{notes} on the controller is damaged", advice) from None
@@ -40,9 +40,9 @@ def lasting(journal: JournalOverview) -> Notes:
     return Notes(**{name: getattr(journal, name) for name in LASTING})
 
 
-def _read(path: Path | None) -> str | None:
+def _read(path: Path | None) -> bytes | None:
     try:
-        return path.read_text("utf-8", "replace") if path else None
+        return path.read_bytes() if path else None
     except (FileNotFoundError, NotADirectoryError):
         return None
     except OSError as error:

@@ -119,3 +119,8 @@ def test_a_kept_file_that_cannot_be_read_is_named(make_node, tmp_path, name):
     (tmp_path / "kept" / name).mkdir(parents=True)
     report = audit(make_node(IN_RAM), baselines=tmp_path / "kept")
     assert not report.succeeded and name in finding(report, "bad-setting").evidence
+
+
+def test_kept_notes_with_a_damaged_byte_are_refused(make_node, tmp_path):
+    (tmp_path / "node-1.notes.json").write_bytes(b'{"maintained": ["bios\xff4"]}')
+    assert "is damaged" in finding(audit(make_node(IN_RAM), baselines=tmp_path), "journal-damaged").evidence
