@@ -73,12 +73,14 @@ def beside_a_pass(evidence: Evidence, time: str) -> dict[str, Failure]:
         for each in result.extra_checks
         if each.status != "ok"
     }
+    if not evidence.passed:
+        return recorded
     owed = specification.owed(evidence)
     unmet = [*specification.unmet(evidence)] or [
         Finding.fault(specification.CAUSE, f"{key} was not shown to be {owed[key]:g}") for key in owed
     ]
     for found in (*gpu_errors.growing_counts(evidence), *unmet):
-        if evidence.passed and acknowledged(found, known).severity == "fault":
+        if acknowledged(found, known).severity == "fault":
             recorded[found.cause] = Failure(
                 time=time,
                 summary=found.evidence,

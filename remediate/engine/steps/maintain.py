@@ -61,9 +61,13 @@ class Maintain(Step):
             values=(digest([self.name, actions, self.reboots, self.unless, *map(_source, self.steps)]),),
         )
 
-    def account_for_earlier(self, session: NodeSession) -> None:
+    def _is_begun(self, session: NodeSession) -> bool:
+        """Whether the last probe found this maintenance unfinished."""
         note = session.view.last and session.view.last.journal.maintenance
-        if note and note.name == self.name:
+        return bool(note and note.name == self.name)
+
+    def account_for_earlier(self, session: NodeSession) -> None:
+        if self._is_begun(session):
             session.rollout.commit(session.name, drain.kind_of(session, self.operation))
 
     def preview(self, session: NodeSession) -> None:
@@ -75,8 +79,7 @@ class Maintain(Step):
         return self.name not in session.journal.maintained
 
     def find_work(self, session: NodeSession) -> bool:
-        note = session.journal.maintenance
-        if not self.is_likely(session) or not self.unless or (note and note.name == self.name):
+        if not self.is_likely(session) or not self.unless or self._is_begun(session):
             return self.is_likely(session)
         done = session.client.run_command(["sh", "-c", self.unless], SHORT_SECONDS)
         if done.status is None or done.status in CANNOT_RUN:
@@ -114,8 +117,7 @@ class Maintain(Step):
 
     def _lost_nodes(self, session: NodeSession) -> Finding | None:
         """Begin on no further node while these steps may be why another does not answer."""
-        note = session.view.last and session.view.last.journal.maintenance
-        if not session.rollout.unread or (note and note.name == self.name):
+        if not session.rollout.unread or self._is_begun(session):
             return None
         unread = listed(sorted(session.rollout.unread, key=natural), 5)
         evidence = f"{unread} cannot be read, and may not have survived these steps, so they are not begun"
